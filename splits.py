@@ -1,0 +1,166 @@
+"""A dataset, a target and a seed to the training, validation and test sets of one run.
+
+The class list, the image size and the sources' splits are functions of the sources alone.
+"""
+
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from config import NO_TARGET, Flags, Options
+from datasets import KNOWN_UNREADABLE, Dataset, Domain
+from folders import LAYOUT, fold
+from images import Decoded
+from messages import UserError, note
+from storage import digest
+
+UNKNOWN_CLASS = -1  # a target class that no source has; never predicted
+
+
+@dataclass(frozen=True)
+class Split:
+    """Some rows of one domain."""
+
+    domain: str
+    pixels: np.ndarray  # the whole domain, usually memory-mapped
+    rows: np.ndarray
+    labels: np.ndarray  # of `rows`
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+
+@dataclass(frozen=True)
+class SourceData:
+    """All that training and selection may see. The lists have one split for each source."""
+
+    classes: list[str]
+    train: list[Split]
+    val: list[Split]
+
+
+@dataclass(frozen=True)
+class Task:
+    sources: SourceData
+    test: Split | None
+    fresh: Split | None  # rotated sets: unseen base images at the target's angle
+    data_hash: str
+
+
+def count(splits: Iterable[Split]) -> int:
+    return sum(map(len, splits))
+
+
+def choose_domains(dataset: Dataset, flags: Flags) -> tuple[str, list[str]]:
+    """The target and the sources, as the dataset spells them."""
+    target = flags["target"]
+    if fold(target) == NO_TARGET and NO_TARGET in map(fold, dataset.domains):
+        raise UserError(f"--target {target} trains on every domain, so rename the domain that has this name")
+    target = NO_TARGET if fold(target) == NO_TARGET else dataset.domain_named(target, "--target")
+    named = {dataset.domain_named(name, "--sources") for name in flags.get("sources", ())}
+    if target in named:
+        raise UserError(f"--sources includes the target, {target}. The target is never trained on: remove it.")
+    sources = [name for name in dataset.domains if name != target and (name in named or not named)]
+    if not sources:
+        raise UserError(
+            f"{dataset.name} has only one domain, {target}. A target and at least one source are needed "
+            f"(two sources for the domain losses). Expected {LAYOUT}."
+        )
+    return target, sources
+
+
+def class_namer(domains: Sequence[Domain]) -> Callable[[str], str]:
+    """Maps a folder's name to its class: `Dog` is `dog`, unless one domain has both (as with letters)."""
+    spellings = [set(domain.classes) for domain in domains]
+    ambiguous = {key for names in spellings for key, n in Counter(map(fold, names)).items() if n > 1}
+    usage = Counter(name for names in spellings for name in names)
+    usual = {fold(name): name for name in sorted(usage, key=lambda name: (usage[name], name))}
+    return lambda name: name if fold(name) in ambiguous else usual.get(fold(name), name)
+
+
+def split_rows(
+    dataset: Dataset, domain: Domain, options: Options, skipped: Iterable[int] = ()
+) -> dict[str, np.ndarray]:
+    """The rows that a domain gives as a source (train, val) and as the target (test, fresh)."""
+    given = np.array([split or "train" for split in domain.splits], dtype="U8")
+    given[list(skipped)] = "skipped"
+    thirty_percent = options.dataset in ("vlcs", "vlcs_decaf")  # it both validates sources and tests the target
+    if thirty_percent and "test" in given:
+        given = np.select([given == "val", given == "test"], ["train", "val"], given)
+    if "val" not in given:
+        stream = 0 if dataset.shared_images else zlib.crc32(domain.name.encode(errors="surrogateescape"))
+        rng = np.random.RandomState([options.seed, stream])
+        train = np.flatnonzero(given == "train")
+        _, labels, sizes = np.unique(
+            [fold(domain.classes[row]) for row in train], return_inverse=True, return_counts=True
+        )
+        for rows in np.split(train[np.argsort(labels, kind="stable")], np.cumsum(sizes)[:-1]):
+            wanted = max(1, round(options.val_fraction * len(rows))) if options.val_fraction else 0
+            given[rng.permutation(rows)[: min(wanted, len(rows) - 1)]] = "val"
+    test = given == "val" if thirty_percent else np.isin(given, ("train", "val", "test"))
+    return {"test": np.flatnonzero(test), **{name: np.flatnonzero(given == name) for name in ("train", "val", "fresh")}}
+
+
+def unreadable_files(domains: Iterable[Domain], decoded: Mapping[str, Decoded]) -> tuple[list[str], list[str]]:
+    """Lines that name the unreadable files: those a benchmark is known to ship, and the rest."""
+    known, others = list[str](), list[str]()
+    for domain in domains:
+        for row, reason in decoded[domain.name].errors.items():
+            path = domain.paths[row]
+            (known if Path(path).as_posix().endswith(KNOWN_UNREADABLE) else others).append(f"\n  {path}: {reason}")
+    return known, others
+
+
+def class_gaps(present: Mapping[str, set[str]], classes: Sequence[str]) -> list[str]:
+    missing = {domain: [name for name in classes if name not in names] for domain, names in present.items()}
+    return [f"domain '{domain}' has no images of: {', '.join(names)}" for domain, names in missing.items() if names]
+
+
+def load_task(dataset: Dataset, options: Options, sources: Sequence[str]) -> Task:
+    names = [*sources] if options.target == NO_TARGET else [*sources, options.target]
+    domains = {name: dataset.domains[name] for name in names}
+    decoded = {name: domain.load(options.image_size, options.cache_dir) for name, domain in domains.items()}
+    known, unreadable = unreadable_files(domains.values(), decoded)
+    if unreadable and not options.skip_unreadable:
+        raise UserError(
+            f"{len(unreadable)} image(s) cannot be read:{''.join(unreadable)}\n"
+            "Replace or remove them, or pass --skip-unreadable."
+        )
+    if known or unreadable:
+        note(f"note: skipping {len(known + unreadable)} unreadable image(s):{''.join(known + unreadable)}")
+
+    rows = {name: split_rows(dataset, domains[name], options, decoded[name].errors) for name in names}
+    name_class = class_namer([domains[name] for name in sources])
+    class_of = {spelling: name_class(spelling) for domain in domains.values() for spelling in set(domain.classes)}
+    present = {}
+    for name in names:
+        role = "train" if name in sources else "test"
+        if not len(rows[name][role]):
+            raise UserError(f"domain '{name}' has no images to {role} on. Add some, or leave it out with --sources.")
+        present[name] = {class_of[domains[name].classes[row]] for row in rows[name][role]}
+    classes = sorted(set().union(*(present[name] for name in sources)), key=lambda name: (fold(name), name))
+    if len(classes) < 2:
+        raise UserError(f"only one class was found in the sources, '{classes[0]}'. Expected {LAYOUT}.")
+    for gap in class_gaps(present, classes):
+        note(f"warning: {gap}")
+    if unseen := sorted(present.get(options.target, set()) - set(classes)):
+        note(f"warning: no source has the target's class(es) {', '.join(unseen)}; their images count as errors")
+
+    index = {name: label for label, name in enumerate(classes)}
+
+    def split(name: str, part: str) -> Split:
+        labels = [index.get(class_of[domains[name].classes[row]], UNKNOWN_CLASS) for row in rows[name][part]]
+        return Split(name, decoded[name].pixels, rows[name][part], np.array(labels, np.int64))
+
+    test, fresh = (split(options.target, part) if options.target in domains else None for part in ("test", "fresh"))
+    content = {name: digest([decoded[name].hashes, domain.classes, domain.splits]) for name, domain in domains.items()}
+    return Task(
+        SourceData(classes, [split(name, "train") for name in sources], [split(name, "val") for name in sources]),
+        test,
+        fresh or None,
+        dataset.origin or digest(content),
+    )
