@@ -1,0 +1,212 @@
+"""The one training loop: validation, selection, checkpoints, logs, and the final test."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+from torch.utils.tensorboard import SummaryWriter
+from tqdm import tqdm
+
+from batches import Pool, Sources, inference_batch_size
+from checkpoints import load_network, read, save
+from config import Options
+from hardware import random_state, restore_random_state, synchronize, tune
+from logs import Stopwatch, event_writer, log_scalars
+from messages import UserError, note
+from method import Method, Metrics, Problem
+from models import Classifier
+from pretrained import load_pretrained
+from runs import Run, Scores, percent_correct, target_scores, validation_scores
+from splits import SourceData, Split
+from storage import write_csv, write_json
+
+LOG_EVERY = 100  # steps, within an epoch that is longer
+FIRST_SAVE_SECONDS, LONGEST_SAVE_SECONDS = 1.0, 60.0
+
+
+@dataclass
+class Progress:
+    step: int = 0
+    rows: list[dict[str, Any]] = field(default_factory=list)  # metrics.csv
+    selected: dict[str, Any] = field(default_factory=dict)  # the row whose weights are in best.pt
+    names: list[str] = field(default_factory=list)  # of the metrics in `sums`
+    sums: Tensor = field(default_factory=lambda: torch.zeros(()))  # since the last row
+
+    def add(self, metrics: Metrics) -> None:
+        self.step, self.names = self.step + 1, list(metrics)
+        self.sums = self.sums + torch.stack(list(metrics.values())).detach()
+
+    def take_means(self) -> dict[str, float]:
+        means = self.sums / (self.step - (self.rows[-1]["step"] if self.rows else 0))
+        self.sums = torch.zeros_like(self.sums)
+        return {name: float(f"{mean:.6g}") for name, mean in zip(self.names, means.tolist(), strict=True)}
+
+
+def is_better(row: dict[str, Any], selected: dict[str, Any]) -> bool:
+    """Pooled source validation accuracy decides; a small set often ties, and then its loss does."""
+    return not selected or (row["val_acc"], -row["val_loss"]) > (selected["val_acc"], -selected["val_loss"])
+
+
+def require_finite(values: Tensor, step: int) -> None:
+    if not values.isfinite().all():
+        raise UserError(f"the loss became NaN or infinite by step {step}. Lower --lr, or the weights of the losses.")
+
+
+@torch.no_grad()
+def infer(network: Classifier, pool: Pool, features: bool = False) -> Tensor:
+    """Logits, or features, for a whole pool."""
+    network.eval()
+    batches = pool.in_order(inference_batch_size(pool.device, network.spec.image_size))
+    return torch.cat([network.features(batch.x) if features else network(batch.x) for batch in batches]).cpu()
+
+
+class Trainer:
+    """Trains on the sources and leaves best.pt. It is never given the target."""
+
+    def __init__(self, run: Run, data: SourceData, method: Method) -> None:
+        self.options, self.config, self.folder, self.device = run.options, run.config, run.folder, run.device
+        self.method, self.network = method, method.network
+        method.prepare(self.device)
+        self.sources, self.val = Sources(data.train, self.options, self.device), Pool(data.val, self.device)
+        self.epoch_steps = self.sources.steps_per_epoch(method.pooled)
+        self.total_steps = self.options.steps or (self.options.epochs or 1) * self.epoch_steps
+        self.progress, self.best_weights, self.best_is_saved = Progress(), dict[str, Tensor](), False
+        self.watch = Stopwatch()
+
+    def restore(self, checkpoint: dict[str, Any]) -> None:
+        self.progress = Progress(**checkpoint["progress"])
+        self.progress.sums = self.progress.sums.to(self.device)
+        if state := checkpoint.get("training"):
+            self.network.load_state_dict(checkpoint["weights"])
+            self.method.load_state_dict(state["other_heads"], strict=False)
+            for name, optimizer in self.method.optimizers.items():
+                optimizer.load_state_dict(state["optimizers"][name])
+            self.sources.positions, self.best_weights = state["positions"], state["best_weights"]
+            restore_random_state(state["random"], self.device)
+        note(f"resuming from step {self.progress.step} of {self.total_steps}")
+
+    def save(self, writer: SummaryWriter) -> None:
+        """last.pt goes last and holds the best weights too, so a kill between the files loses nothing."""
+        progress, extra = self.progress, {}
+        require_finite(progress.sums, progress.step)
+        writer.flush()
+        if self.best_weights and not self.best_is_saved:
+            save(self.folder / "best.pt", self.network, self.best_weights)
+            self.best_is_saved = True
+        if progress.rows:
+            write_csv(self.folder / "metrics.csv", progress.rows)
+        if progress.step < self.total_steps:
+            extra["training"] = {
+                "other_heads": {k: v for k, v in self.method.state_dict().items() if not k.startswith("network.")},
+                "optimizers": {name: optimizer.state_dict() for name, optimizer in self.method.optimizers.items()},
+                "positions": self.sources.positions,
+                "random": random_state(self.device),
+                "best_weights": self.best_weights,
+            }
+        save(self.folder / "last.pt", self.network, self.weights(), progress=vars(progress), **extra)
+
+    def weights(self) -> dict[str, Tensor]:
+        return {name: value.to("cpu", copy=True) for name, value in self.network.state_dict().items()}
+
+    def validate(self) -> Scores:
+        logits = infer(self.network, self.val)
+        self.method.train()
+        require_finite(logits, self.progress.step)
+        labels = torch.from_numpy(self.val.labels)
+        loss = cross_entropy(logits, labels, ignore_index=-1).nan_to_num().item()
+        return {"val_loss": float(f"{loss:.6g}"), **validation_scores(logits.argmax(1).numpy(), list(self.val.splits))}
+
+    def record(self, lr: float, epoch_ends: bool) -> dict[str, Any]:
+        progress = self.progress
+        require_finite(progress.sums, progress.step)
+        row = {
+            "step": progress.step,
+            "epoch": round(progress.step / self.epoch_steps, 3),
+            "lr": lr,
+            **progress.take_means(),
+        }
+        if epoch_ends and len(self.val):
+            row |= self.validate()
+        if is_better(row, progress.selected) if "val_acc" in row else progress.step == self.total_steps:
+            progress.selected, self.best_weights, self.best_is_saved = row, self.weights(), False
+        progress.rows.append(row)
+        return row
+
+    def run(self, writer: SummaryWriter) -> None:
+        progress, watch, first_step = self.progress, self.watch, self.progress.step + 1
+        if not progress.step and self.network.is_image:
+            writer.add_images("training_batch", self.sources.preview(8).byte(), 0)
+        self.method.train()
+        watch.lap("set_up")
+        save_at = time.perf_counter() + FIRST_SAVE_SECONDS
+        with tqdm(total=self.total_steps, initial=progress.step, unit="step", mininterval=0.5) as bar:
+            while progress.step < self.total_steps:
+                lr = self.method.anneal(progress.step / self.total_steps)
+                progress.add(self.method.update(self.sources))
+                bar.update()
+                finished = progress.step == self.total_steps
+                epoch_ends = finished or progress.step % self.epoch_steps == 0
+                row_due = epoch_ends or progress.step % self.epoch_steps % LOG_EVERY == 0
+                save_due = finished or time.perf_counter() >= save_at
+                if row_due or save_due or progress.step == first_step:
+                    synchronize(self.device)
+                    watch.lap("first_step" if progress.step == first_step else "other_steps")
+                if row_due:
+                    row = self.record(lr, epoch_ends)
+                    log_scalars(writer, row, progress.step)
+                    bar.set_postfix({name: row[name] for name in ("loss_cls", "val_acc") if name in row}, refresh=False)
+                    watch.lap("validation")
+                if save_due:
+                    self.save(writer)
+                    # Often at first, for short runs; later, never at a cost above a few percent.
+                    wait = max(
+                        FIRST_SAVE_SECONDS, (time.perf_counter() - watch.started) / 3, 15 * watch.lap("checkpoints")
+                    )
+                    save_at = time.perf_counter() + min(wait, LONGEST_SAVE_SECONDS)
+
+
+def fit(
+    run: Run,
+    build: Callable[[Options, Problem], Method],
+    initialize: Callable[[Classifier], None] | None = None,
+    measure: Callable[[Classifier, SourceData, torch.device], Scores] | None = None,
+) -> Scores:
+    """Trains or resumes, then tests best.pt. `initialize` replaces --weights; `measure` adds to result.json."""
+    options, data, device = run.options, run.task.sources, run.device
+    tune(device, options.precision == "bf16", options.deterministic)
+    torch.manual_seed(options.seed)
+    problem = Problem(tuple(data.classes), data.train[0].pixels.shape[1:], tuple(map(len, data.train)))
+    trainer = Trainer(run, data, build(options, problem))
+    if (run.folder / "last.pt").exists():
+        trainer.restore(read(run.folder / "last.pt"))
+    elif initialize:
+        initialize(trainer.network)
+    else:
+        load_pretrained(trainer.network, options.weights)
+
+    first_step, last_step, watch = trainer.progress.step, trainer.total_steps, trainer.watch
+    with event_writer(run.folder, run.config, first_step) as writer:
+        trainer.run(writer)
+        selected = trainer.progress.selected
+        del trainer  # frees the optimizers and the sources on the device
+        network = load_network(run.folder / "best.pt").to(device)
+
+        def predict(*splits: Split) -> np.ndarray:
+            logits = infer(network, Pool(splits, device))
+            require_finite(logits, last_step)
+            return logits.argmax(1).numpy()
+
+        scores = {"selected_step": selected["step"], "val_acc": selected.get("val_acc")}
+        if scores["val_acc"] is None:
+            scores["train_acc"] = percent_correct(predict(*data.train), np.concatenate([s.labels for s in data.train]))
+        scores |= target_scores(run, predict)
+        log_scalars(writer, {name: scores.get(name) for name in ("test_acc", "fresh_acc")}, last_step)
+        watch.lap("test")
+    scores |= measure(network, data, device) if measure else {}
+    write_json(run.folder / "timing.json", {"steps": last_step - first_step, "seconds": watch.seconds})
+    return scores

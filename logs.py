@@ -1,0 +1,48 @@
+"""A run's TensorBoard events, and where its time goes."""
+
+import json
+import re
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from torch.utils.tensorboard import SummaryWriter
+
+
+def _quiet_about_disk_errors(failure: threading.ExceptHookArgs) -> None:
+    """TensorBoard's writer thread raises its error again in the main thread, where it gets a clear message."""
+    if not isinstance(failure.exc_value, OSError):
+        threading.__excepthook__(failure)
+
+
+@contextmanager
+def event_writer(folder: Path, config: Mapping[str, Any], resume_step: int = 0) -> Iterator[SummaryWriter]:
+    threading.excepthook = _quiet_about_disk_errors
+    # The purge hides whatever a killed run logged after its last checkpoint.
+    with SummaryWriter(str(folder), purge_step=resume_step + 1 if resume_step else 0, flush_secs=10) as writer:
+        if not resume_step:
+            writer.add_text("options", re.sub("(?m)^", "    ", json.dumps(config, indent=2, ensure_ascii=False)), 0)
+        yield writer
+
+
+def log_scalars(writer: SummaryWriter, row: Mapping[str, Any], step: int) -> None:
+    for name, value in row.items():
+        if isinstance(value, float) and name != "epoch":
+            writer.add_scalar(re.sub("^(loss|val_acc)_", r"\1/", name), value, step)
+
+
+class Stopwatch:
+    """Seconds by phase; each `lap` takes the time since the one before."""
+
+    def __init__(self) -> None:
+        self.seconds: dict[str, float] = defaultdict(float)
+        self.started = self._last = time.perf_counter()
+
+    def lap(self, phase: str) -> float:
+        previous, self._last = self._last, time.perf_counter()
+        self.seconds[phase] += self._last - previous
+        return self._last - previous

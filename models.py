@@ -1,0 +1,143 @@
+"""Backbones and heads. A `Spec` alone rebuilds a network."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from math import prod
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import interpolate
+
+from winograd import use_winograd
+
+IMAGENET_MEAN, IMAGENET_STD = (123.675, 116.28, 103.53), (58.395, 57.12, 57.375)  # of pixels from 0 to 255
+
+
+@dataclass(frozen=True)
+class Head:
+    """Fully connected layers with ReLUs between them."""
+
+    hidden: tuple[int, ...] = ()
+    dropout_before: tuple[int, ...] = ()  # the layers, from 0, whose input is dropped with probability 0.5
+    xavier_gain: float | None = None
+
+    def build(self, n_in: int, n_out: int) -> nn.Sequential:
+        layers: list[nn.Module] = []
+        for i, (a, b) in enumerate(pairwise((n_in, *self.hidden, n_out))):
+            linear = nn.Linear(a, b)
+            if self.xavier_gain:
+                nn.init.xavier_uniform_(linear.weight, self.xavier_gain)
+                nn.init.zeros_(linear.bias)
+            layers += [*[nn.Dropout(0.5)] * (i in self.dropout_before), linear, nn.ReLU()]
+        return nn.Sequential(*layers[:-1])
+
+    def build_many(self, count: int, n_in: int, n_out: int) -> nn.Sequential:
+        """`count` independent heads that run as one: (count, N, n_in) -> (count, N, n_out)."""
+        heads = [self.build(n_in, n_out) for _ in range(count)]
+        layers = zip(*heads, strict=True)
+        return nn.Sequential(*(StackedLinear(same) if isinstance(same[0], nn.Linear) else same[0] for same in layers))
+
+
+class StackedLinear(nn.Module):
+    def __init__(self, layers: Sequence[nn.Linear]) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.stack([layer.weight.detach().T for layer in layers]))  # (K, in, out)
+        self.bias = nn.Parameter(torch.stack([layer.bias.detach()[None] for layer in layers]))
+
+    def forward(self, z: Tensor) -> Tensor:
+        return torch.baddbmm(self.bias, z, self.weight)
+
+
+@dataclass(frozen=True)
+class Spec:
+    """pixels -> backbone -> neck -> features -> head -> class logits."""
+
+    classes: tuple[str, ...]
+    input_shape: tuple[int, ...]  # (C, H, W) as decoded, or (D,) for precomputed features
+    image_size: int  # what the backbone sees
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    backbone: str
+    neck: tuple[int, ...] = ()  # widths of fully connected layers
+    domain_dim: int = 0  # extra units in the last of them, which hold DisEnt's domain-specific features
+    head: Head = Head()
+    head_reads_domain: bool = False
+
+
+def build_backbone(name: str, shape: tuple[int, ...]) -> tuple[nn.Module, int]:
+    """The backbone for inputs of `shape`, and the width of its output."""
+    if name == "mlp":
+        return nn.Flatten(), prod(shape)
+    if name == "cnn":
+        side = ((shape[-1] - 4) // 2 - 4) // 2
+        return nn.Sequential(  # pooling before the ReLU gives the same values for a quarter of the work
+            nn.Conv2d(shape[0], 32, 5), nn.MaxPool2d(2), nn.ReLU(inplace=True),
+            nn.Conv2d(32, 64, 5), nn.MaxPool2d(2), nn.ReLU(inplace=True),
+            nn.Flatten(), nn.Linear(64 * side * side, 256), nn.ReLU(inplace=True),
+        ), 256  # fmt: skip
+    from torchvision.models import get_model  # slow to import
+
+    network = get_model(name)
+    use_winograd(network)
+    if name == "alexnet":  # F ends at pool5
+        network.classifier = nn.Identity()
+        if 223 <= shape[-1] <= 254:  # pool5 is 6x6 already, and adaptive pooling has no deterministic CUDA gradient
+            network.avgpool = nn.Identity()
+        return network, 256 * 6 * 6
+    width, network.fc = network.fc.in_features, nn.Identity()
+    return network, width
+
+
+class Classifier(nn.Module):
+    """The feature extractor F and the classifier T. It takes raw pixels, from 0 to 255, as (N, C, H, W)."""
+
+    scale: Tensor
+    shift: Tensor
+
+    def __init__(self, spec: Spec) -> None:
+        super().__init__()
+        self.spec, self.bf16, self.freeze_bn = spec, False, False
+        self.is_image = len(spec.input_shape) == 3
+        shape = (spec.input_shape[0], spec.image_size, spec.image_size) if self.is_image else spec.input_shape
+        self.backbone, width = build_backbone(spec.backbone, shape)
+        self.neck = nn.Sequential()
+        if spec.neck:
+            self.neck = Head(spec.neck[:-1]).build(width, spec.neck[-1] + spec.domain_dim).append(nn.ReLU())
+        self.invariant_dim = spec.neck[-1] if spec.neck else width
+        self.head_reads = self.invariant_dim + spec.domain_dim * spec.head_reads_domain
+        self.head = spec.head.build(self.head_reads, len(spec.classes))
+        mean, std = (torch.tensor(values).view(-1, *[1] * (len(shape) - 1)) for values in (spec.mean, spec.std))
+        self.register_buffer("scale", 1 / std, persistent=False)
+        self.register_buffer("shift", -mean / std, persistent=False)
+        self.backbone.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def features(self, pixels: Tensor) -> Tensor:
+        """F(X), as (N, invariant_dim + domain_dim). It runs in bf16 if asked; the heads and losses never do."""
+        x = torch.addcmul(self.shift, pixels.to(self.scale.dtype), self.scale)  # grey broadcasts to ImageNet's RGB
+        if self.is_image and x.shape[-1] != self.spec.image_size:
+            x = interpolate(x, self.spec.image_size, mode="bilinear", antialias=x.shape[-1] > self.spec.image_size)
+        if self.spec.backbone != "mlp":
+            x = x.to(memory_format=torch.channels_last)
+        if not self.bf16:
+            return self.neck(self.backbone(x))
+        with torch.autocast(x.device.type, torch.bfloat16):
+            return self.neck(self.backbone(x)).float()
+
+    def classify(self, features: Tensor) -> Tensor:
+        return self.head(features[:, : self.head_reads])
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        return self.classify(self.features(pixels))
+
+    def encoder_parameters(self) -> list[nn.Parameter]:
+        return [*self.backbone.parameters(), *self.neck.parameters()]
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        if self.freeze_bn:
+            for layer in self.modules():
+                if isinstance(layer, nn.BatchNorm2d):
+                    layer.eval()
+        return self

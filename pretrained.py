@@ -1,0 +1,57 @@
+"""ImageNet weights, by name or from a file."""
+
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor
+
+from messages import UserError
+from models import Classifier
+
+HUB = {"resnet18": "timm/resnet18.tv_in1k", "resnet50": "timm/resnet50.tv_in1k"}  # torchvision's, as the paper used
+ALEXNET_URL = "https://download.pytorch.org/models/alexnet-owt-7be5be79.pth"
+
+
+def _download(backbone: str) -> dict[str, Tensor]:
+    from huggingface_hub import hf_hub_download
+
+    try:
+        if backbone in HUB:
+            return load_file(hf_hub_download(HUB[backbone], "model.safetensors"))
+        return torch.hub.load_state_dict_from_url(ALEXNET_URL, check_hash=True, weights_only=True)
+    except Exception as error:  # each client has its own kinds
+        origin = f"https://huggingface.co/{HUB[backbone]} (model.safetensors)" if backbone in HUB else ALEXNET_URL
+        raise UserError(
+            f"could not download the ImageNet weights of {backbone}: {error}\n"
+            f"Fetch them from {origin} and pass --weights FILE, or train from scratch with --weights none."
+        ) from error
+
+
+def _read(path: Path) -> dict[str, Tensor]:
+    try:
+        state = load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
+        return {name.removeprefix("module."): value for name, value in state.get("state_dict", state).items()}
+    except Exception as error:  # damaged files raise many kinds
+        raise UserError(f"--weights: {path} is not a state dict in .pth or .safetensors format") from error
+
+
+def load_pretrained(network: Classifier, weights: str) -> None:
+    """Fills the backbone, and AlexNet's fc6 and fc7, from weights under torchvision's names."""
+    if weights == "none":
+        return
+    backbone = network.spec.backbone
+    state = _download(backbone) if weights == "imagenet" else _read(Path(weights))
+    wanted = {name: value for name, value in network.backbone.state_dict().items() if "num_batches" not in name}
+    if backbone == "alexnet" and not network.spec.neck:
+        wanted |= network.head[:-1].state_dict(prefix="classifier.")
+    for name, value in wanted.items():
+        if getattr(state.get(name), "shape", None) != value.shape:
+            raise UserError(
+                f"--weights: {weights} does not fit --backbone {backbone}: it has no {name} of shape {list(value.shape)}"
+            )
+        value.copy_(state[name])
+    if extra := [
+        name for name in state if name.startswith("layer") and name not in wanted and "num_batches" not in name
+    ]:
+        raise UserError(f"--weights: {weights} is from a deeper network than --backbone {backbone}: it has {extra[0]}")
