@@ -1,0 +1,43 @@
+"""Whether DisEnt disentangles: what a linear classifier can read from each half of its features."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from batches import Pool
+from engine import infer
+from models import Classifier
+from runs import Scores, percent_correct
+from splits import SourceData, Split, count
+
+MAX_IMAGES = 4000  # to fit on, and as many to score on
+
+
+def _sample(splits: list[Split], device: torch.device) -> Pool:
+    every = -(-count(splits) // MAX_IMAGES)
+    return Pool([replace(split, rows=split.rows[::every], labels=split.labels[::every]) for split in splits], device)
+
+
+def probe_halves(network: Classifier, data: SourceData, device: torch.device) -> Scores:
+    """Logistic regression, fitted on source training images and scored on source validation."""
+    from sklearn.linear_model import LogisticRegression  # slow to import
+    from sklearn.pipeline import make_pipeline
+    from sklearn.preprocessing import StandardScaler
+    from threadpoolctl import threadpool_limits
+
+    if not count(data.val):
+        return {"probes": None}
+    train, val = _sample(data.train, device), _sample(data.val, device)
+    fitted_on, scored_on = (infer(network, pool, features=True).double().numpy() for pool in (train, val))
+    halves = {"invariant": slice(network.invariant_dim), "specific": slice(network.invariant_dim, None)}
+    questions = {"class": (train.labels, val.labels), "domain": (train.domains, val.domains)}
+    scores = {}
+    with threadpool_limits(1):  # on matrices this small, threads cost far more than they save
+        for question, (known, answers) in questions.items():
+            for half, columns in halves.items():
+                if len(np.unique(known)) > 1:
+                    probe = make_pipeline(StandardScaler(), LogisticRegression(max_iter=2000, tol=1e-3))
+                    predicted = probe.fit(fitted_on[:, columns], known).predict(scored_on[:, columns])
+                    scores[f"{question}_from_{half}"] = percent_correct(predicted, answers)
+    return {"probes": scores}
