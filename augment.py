@@ -30,7 +30,7 @@ class Choices:
 def choose(rng: np.random.Generator, count: int, side: int) -> Choices:
     """Draws as torchvision does: ten tries at a box that fits, or else the whole image."""
     area = side * side * rng.uniform(*AREA, (count, 10, 1))
-    aspect = np.exp(rng.uniform(*np.log(ASPECT), (count, 10, 1)) * [-1, 1])
+    aspect = np.exp(rng.uniform(np.log(ASPECT[0]), np.log(ASPECT[1]), (count, 10, 1)) * [-1, 1])
     tries = np.concatenate([np.rint(np.sqrt(area * aspect)), np.full((count, 1, 2), side)], axis=1).astype(int)
     sizes = tries[np.arange(count), (tries <= side).all(axis=2).argmax(axis=1)]
     return Choices(

@@ -22,11 +22,6 @@ class Batch(NamedTuple):
     d: Tensor  # (N,) source domains
 
 
-def inference_batch_size(device: torch.device, image_size: int) -> int:
-    """A GPU wants large batches; a CPU wants its activations to stay in the cache."""
-    return int(np.clip((800_000 if device.type == "cpu" else 12_800_000) // image_size**2, 4, 2048))
-
-
 class Pool:
     """Several splits as one set, numbered one after the other."""
 

@@ -16,7 +16,7 @@ from messages import clear_errors
 if TYPE_CHECKING:
     from runs import Run
 
-COMMANDS = (*SCRIPTS, "predict", "datasets", "report", "sweep")
+COMMANDS = (*SCRIPTS, "predict", "datasets", "report", "simulation", "sweep")
 
 
 def sibling(module: str) -> str:

@@ -3,6 +3,7 @@
 import argparse
 import math
 import os
+import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -41,7 +42,8 @@ def bounded(kind: type, low: float, high: float = math.inf) -> Callable[[str], A
 
 
 COUNT, WEIGHT, FRACTION = bounded(int, 1), bounded(float, 0), bounded(float, 0, 1)
-SWITCH = {"action": argparse.BooleanOptionalAction}
+SEED = bounded(int, 0, 2**32)
+SWITCH: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
 
 
 def option(default: Any, help: str, methods: Sequence[str] = METHODS, *, hashed: bool = True, **argument: Any) -> Any:
@@ -62,7 +64,7 @@ class Options:
     dataset: str = option("", f"{', '.join(BENCHMARKS)}, a folder, or rotated:FOLDER", hashed=False, required=True)
     target: str = option("", f"the domain to test on; '{NO_TARGET}' trains on every domain", required=True)
     sources: tuple[str, ...] = option((), "the domains to train on (default: all but the target)", nargs="+")
-    seed: int = option(0, "seeds the splits, the weights and the batches", type=bounded(int, 0, 2**32))
+    seed: int = option(0, "seeds the splits, the weights and the batches", type=SEED)
     val_fraction: float = option(0.2, "share held out for validation where the data has no split", type=FRACTION)
     image_size: int = option(32, "images are resized to this square", type=bounded(int, 4, 2049))
     skip_unreadable: bool = option(False, "leave out images that cannot be read", hashed=False, **SWITCH)
@@ -145,3 +147,20 @@ def parse_flags(script: str, description: str | None, argv: Sequence[str] | None
     if script == "train_disent":
         flags["method"] = f"disent_{flags.pop('variant', 'latent')}"
     return {"method": methods[0], **flags}
+
+
+def command_line(flags: Flags) -> str:
+    """The shell command that `parse_flags` would turn into these flags."""
+    method = flags["method"]
+    script = script_of(method)
+    choice = {"train_baselines": ["--method", method], "train_disent": ["--variant", method.removeprefix("disent_")]}
+    words = [*(["domaingen", script] if __package__ else ["python", f"{script}.py"]), *choice.get(script, [])]
+    for name in filter(flags.__contains__, ABOUT):
+        value = flags[name]
+        if isinstance(value, bool):
+            words.append(flag(name if value else f"no_{name}"))
+        elif isinstance(value, list | tuple):
+            words += [flag(name), *map(str, value)]
+        else:
+            words += [f"{flag(name)}={value}"] if str(value).startswith("-") else [flag(name), str(value)]
+    return shlex.join(words)

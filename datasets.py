@@ -19,10 +19,11 @@ from pathlib import Path
 import numpy as np
 
 from config import BENCHMARKS
-from downloads import ARCHIVES, fetch
+from downloads import ARCHIVES, fetch, find
 from folders import ImageFile, fold, scan
 from images import Decoded, cached, typical_side
 from messages import UserError
+from published import TABLES
 from storage import digest, file_digest
 from synthetic import ANGLES, DEMO_SIDE, demo_domains, rotate
 
@@ -78,6 +79,13 @@ def open_dataset(name: str, data_dir: Path, seed: int = 0) -> Dataset:
         raise UserError(f"--dataset: '{folder}' is neither a folder nor one of: {', '.join(BENCHMARKS)}")
     title = root.resolve().name
     return _image_folder(title, root) if folder == name else _rotated_folder(f"rotated_{title}", root, seed)
+
+
+def domain_names(name: str, data_dir: Path, download: bool) -> list[str]:
+    """Without `download`, a missing benchmark answers with its usual names."""
+    if not download and name in BENCHMARKS and name != "demo" and not find(name, data_dir):
+        return sorted(next(table.targets for table in TABLES if table.dataset == name))
+    return list(open_dataset(name, data_dir).domains)
 
 
 def _image_folder(name: str, root: Path, aliases: dict[str, str] | None = None) -> Dataset:

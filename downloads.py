@@ -117,6 +117,6 @@ def _fetch_archive(name: str, urls: tuple[str, ...], staging: Path, data_dir: Pa
             failures.append(f"\n  {url}: {' '.join(str(error).split())}")
     cause = f"could not be downloaded:{''.join(failures)}\n" if urls else "has no public download. "
     raise UserError(
-        f"{name} is not in {data_dir} and {cause}Get it by hand and unpack it as {destination}/{ARCHIVES[name].layout}, "
-        "or point --data-dir at a copy."
+        f"{name} is not in {data_dir} and {cause}"
+        f"Get it by hand and unpack it as {destination}/{ARCHIVES[name].layout}, or point --data-dir at a copy."
     )

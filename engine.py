@@ -12,10 +12,10 @@ from torch.nn.functional import cross_entropy
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
-from batches import Pool, Sources, inference_batch_size
+from batches import Pool, Sources
 from checkpoints import load_network, read, save
 from config import Options
-from hardware import random_state, restore_random_state, synchronize, tune
+from hardware import inference_batch_size, random_state, restore_random_state, synchronize, tune
 from logs import Stopwatch, event_writer, log_scalars
 from messages import UserError, note
 from method import Method, Metrics, Problem
@@ -23,9 +23,10 @@ from models import Classifier
 from pretrained import load_pretrained
 from runs import Run, Scores, percent_correct, target_scores, validation_scores
 from splits import SourceData, Split
-from storage import write_csv, write_json
+from storage import atomic_write, write_csv, write_json
 
 LOG_EVERY = 100  # steps, within an epoch that is longer
+SAMPLE_FEATURES, SAMPLE_IMAGES = 600, 8  # in all; per domain
 FIRST_SAVE_SECONDS, LONGEST_SAVE_SECONDS = 1.0, 60.0
 
 
@@ -76,7 +77,7 @@ class Trainer:
         self.epoch_steps = self.sources.steps_per_epoch(method.pooled)
         self.total_steps = self.options.steps or (self.options.epochs or 1) * self.epoch_steps
         self.progress, self.best_weights, self.best_is_saved = Progress(), dict[str, Tensor](), False
-        self.watch = Stopwatch()
+        self.watch, self.save_at = Stopwatch(), 0.0
 
     def restore(self, checkpoint: dict[str, Any]) -> None:
         self.progress = Progress(**checkpoint["progress"])
@@ -109,6 +110,15 @@ class Trainer:
                 "best_weights": self.best_weights,
             }
         save(self.folder / "last.pt", self.network, self.weights(), progress=vars(progress), **extra)
+
+    def save_is_due(self) -> bool:
+        return time.perf_counter() >= self.save_at
+
+    def plan_next_save(self, cost: float) -> None:
+        """Often at first, for the sake of short runs, and then at a cost of a few percent at most."""
+        now = time.perf_counter()
+        wait = max(FIRST_SAVE_SECONDS, (now - self.watch.started) / 3, 15 * cost)
+        self.save_at = now + min(wait, LONGEST_SAVE_SECONDS)
 
     def weights(self) -> dict[str, Tensor]:
         return {name: value.to("cpu", copy=True) for name, value in self.network.state_dict().items()}
@@ -143,7 +153,7 @@ class Trainer:
             writer.add_images("training_batch", self.sources.preview(8).byte(), 0)
         self.method.train()
         watch.lap("set_up")
-        save_at = time.perf_counter() + FIRST_SAVE_SECONDS
+        self.save_at = time.perf_counter() + FIRST_SAVE_SECONDS
         with tqdm(total=self.total_steps, initial=progress.step, unit="step", mininterval=0.5) as bar:
             while progress.step < self.total_steps:
                 lr = self.method.anneal(progress.step / self.total_steps)
@@ -152,7 +162,7 @@ class Trainer:
                 finished = progress.step == self.total_steps
                 epoch_ends = finished or progress.step % self.epoch_steps == 0
                 row_due = epoch_ends or progress.step % self.epoch_steps % LOG_EVERY == 0
-                save_due = finished or time.perf_counter() >= save_at
+                save_due = finished or self.save_is_due()
                 if row_due or save_due or progress.step == first_step:
                     synchronize(self.device)
                     watch.lap("first_step" if progress.step == first_step else "other_steps")
@@ -163,11 +173,25 @@ class Trainer:
                     watch.lap("validation")
                 if save_due:
                     self.save(writer)
-                    # Often at first, for short runs; later, never at a cost above a few percent.
-                    wait = max(
-                        FIRST_SAVE_SECONDS, (time.perf_counter() - watch.started) / 3, 15 * watch.lap("checkpoints")
-                    )
-                    save_at = time.perf_counter() + min(wait, LONGEST_SAVE_SECONDS)
+                    self.plan_next_save(watch.lap("checkpoints"))
+
+
+def save_sample(run: Run, network: Classifier) -> None:
+    """Features and a few images of each domain, so that figures need only the run's folder."""
+    sources, test = run.task.sources, run.task.test
+    splits = [val or train for train, val in zip(sources.train, sources.val, strict=True)] + ([test] if test else [])
+    pool = Pool([split.sample(SAMPLE_FEATURES // len(splits) + 1) for split in splits], run.device)
+    shown = Pool([split.sample(SAMPLE_IMAGES) for split in splits], run.device)
+    with atomic_write(run.folder / "sample.npz") as file:
+        np.savez(
+            file,
+            features=infer(network, pool, features=True).numpy(),
+            labels=pool.labels,
+            domains=pool.domains,
+            invariant_dim=network.invariant_dim,
+            images=shown.gather(np.arange(len(shown))),
+            image_domains=shown.domains,
+        )
 
 
 def fit(
@@ -207,6 +231,7 @@ def fit(
         scores |= target_scores(run, predict)
         log_scalars(writer, {name: scores.get(name) for name in ("test_acc", "fresh_acc")}, last_step)
         watch.lap("test")
+    save_sample(run, network)
     scores |= measure(network, data, device) if measure else {}
     write_json(run.folder / "timing.json", {"steps": last_step - first_step, "seconds": watch.seconds})
     return scores

@@ -16,7 +16,7 @@ IMAGE_SUFFIXES = {
     *("ppm", "pgm", "pbm", "pnm"),
     *("heic", "heif", "dng", "cr2", "nef", "arw", "dcm", "svg", "jxl"),  # unreadable, but never dropped in silence
 }
-CLUTTER_SUFFIXES = {"db", "ini", "md", "csv", "json", "xml", "xmp", "yaml", "yml", "aae"}
+CLUTTER_SUFFIXES = {"txt", "db", "ini", "md", "csv", "json", "xml", "xmp", "yaml", "yml", "aae"}
 CLUTTER_FOLDERS = {"__macosx", "@eadir", "#recycle", "$recycle.bin", "system volume information", "__pycache__"}
 SPLIT_NAMES = {
     **dict.fromkeys(("train", "training"), "train"),
@@ -39,6 +39,14 @@ class Walk:
     images: list[ImageFile] = field(default_factory=list)
     lists: list[tuple[Path, str]] = field(default_factory=list)  # with the split that each names
     others: list[str] = field(default_factory=list)
+
+    def note_others(self) -> None:
+        _note_ignored(self.others, "without an image suffix")
+
+
+def _note_ignored(paths: list[str], why: str) -> None:
+    if paths:
+        note(f"note: ignoring {len(paths)} file(s) {why}, such as {paths[0]}")
 
 
 def normal(name: str) -> str:
@@ -67,36 +75,38 @@ def _split_folders(folders: list[os.DirEntry[str]]) -> bool:
     return len(named) == len(folders) or {"train"} < splits
 
 
-def walk(
-    folder: str, found: Walk, above: tuple[str, ...] = (), split: str | None = None, trail: tuple[str, ...] = ()
-) -> Walk:
-    real = os.path.realpath(folder)
-    if real in trail:  # a link back up the tree
-        return found
-    folders, files = _visible(folder)
-    for entry in files:
-        suffix = os.path.splitext(entry.name)[1][1:].lower()
-        if suffix in IMAGE_SUFFIXES:
-            found.images.append(ImageFile(entry.path, above, split))
-        elif suffix == "txt":
-            if named := LIST_SUFFIX.search(entry.name):
+def walk(root: str, read_splits: bool) -> Walk:
+    """Everything under `root` but clutter. With `read_splits`, train and val folders give the split, not a level."""
+    found = Walk()
+
+    def visit(folder: str, above: tuple[str, ...], split: str | None, trail: tuple[str, ...]) -> None:
+        if (real := os.path.realpath(folder)) in trail:  # a link back up the tree
+            return
+        folders, files = _visible(folder)
+        for entry in files:
+            suffix = os.path.splitext(entry.name)[1][1:].lower()
+            if suffix in IMAGE_SUFFIXES:
+                found.images.append(ImageFile(entry.path, above, split))
+            elif named := LIST_SUFFIX.search(entry.name):
                 found.lists.append((Path(entry.path), SPLIT_NAMES[named[1].lower()]))
-        elif suffix not in CLUTTER_SUFFIXES and not folders:
-            found.others.append(entry.path)
-    are_splits = split is None and _split_folders(folders)
-    for entry in folders:
-        if not are_splits:
-            walk(entry.path, found, (*above, normal(entry.name)), split, (*trail, real))
-        elif fold(entry.name) in SPLIT_NAMES:
-            walk(entry.path, found, above, SPLIT_NAMES[fold(entry.name)], (*trail, real))
-        elif fold(entry.name) != "full":  # Dassl's VLCS repeats its images there
-            note(f"note: ignoring {entry.path}, which stands beside the train, val and test folders")
+            elif suffix not in CLUTTER_SUFFIXES and not folders:
+                found.others.append(entry.path)
+        are_splits = read_splits and split is None and _split_folders(folders)
+        for entry in folders:
+            if not are_splits:
+                visit(entry.path, (*above, normal(entry.name)), split, (*trail, real))
+            elif fold(entry.name) in SPLIT_NAMES:
+                visit(entry.path, above, SPLIT_NAMES[fold(entry.name)], (*trail, real))
+            elif fold(entry.name) != "full":  # Dassl's VLCS repeats its images there
+                note(f"note: ignoring {entry.path}, which stands beside the train, val and test folders")
+
+    visit(root, (), None, ())
     return found
 
 
 def scan(root: Path, depth: int = 2) -> list[ImageFile]:
     """Every labelled image under `root`, whose `folders` then start with `depth` levels: domain and class."""
-    found = walk(os.path.realpath(root), Walk())
+    found = walk(os.path.realpath(root), read_splits=True)
     images = found.images
     while True:  # peel off `images/`, or the folder that unzipping adds
         labelled = [image for image in images if len(image.folders) >= depth]
@@ -111,10 +121,8 @@ def scan(root: Path, depth: int = 2) -> list[ImageFile]:
             f"{root} has too few folder levels for domains and classes (see {images[0].path}). Expected {LAYOUT}, "
             "with a target domain and at least one source."
         )
-    strays = [image.path for image in images if len(image.folders) < depth]
-    for paths, why in ((strays, "outside the class folders"), (found.others, "without an image suffix")):
-        if paths:
-            note(f"note: ignoring {len(paths)} file(s) {why}, such as {paths[0]}")
+    _note_ignored([image.path for image in images if len(image.folders) < depth], "outside the class folders")
+    found.note_others()
     class_folders = {os.path.dirname(image.path) for image in labelled}
     lists = [(path, split) for path, split in found.lists if str(path.parent) not in class_folders]
     return _apply_lists(labelled, lists) if lists and depth == 2 else labelled
@@ -126,6 +134,8 @@ def _list_lines(path: Path) -> Iterator[tuple[str, str, str | None]]:
         text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
         raise UserError(f"the split list {path} is not UTF-8 text. Save it as UTF-8.") from None
+    if not text.strip():
+        raise UserError(f"the split list {path} names no images. Fill it in, or remove it.")
     for number, line in enumerate(text.splitlines(), 1):
         line = line.strip()
         if line.strip(",;") and not line.startswith("#") and (parts := LIST_LINE.fullmatch(line)):

@@ -14,9 +14,13 @@ from messages import UserError
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
 
+def usable_devices() -> list[str]:
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    return ["cpu", *(f"cuda:{i}" for i in range(gpus)), *["mps"] * torch.backends.mps.is_available()]
+
+
 def pick_device(name: str) -> torch.device:
-    usable = ["cpu", *(f"cuda:{i}" for i in range(torch.cuda.device_count() if torch.cuda.is_available() else 0))]
-    usable += ["mps"] * torch.backends.mps.is_available()
+    usable = usable_devices()
     chosen = usable[min(1, len(usable) - 1)] if name == "auto" else re.sub("^cuda$", "cuda:0", name)
     if chosen not in usable:
         raise UserError(f"--device {name} is not available here. Choose from: auto, {', '.join(usable)}")
@@ -45,6 +49,11 @@ def tune(device: torch.device, bf16: bool, deterministic: bool = False) -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(M_MMAP_THRESHOLD, 32 << 20)
         libc.mallopt(M_TRIM_THRESHOLD, 1 << 30)
+
+
+def inference_batch_size(device: torch.device, image_size: int) -> int:
+    """A GPU wants large batches; a CPU wants its activations to stay in the cache."""
+    return int(np.clip((800_000 if device.type == "cpu" else 12_800_000) // image_size**2, 4, 2048))
 
 
 def upload(array: np.ndarray, device: torch.device) -> Tensor:

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 from joblib import cpu_count
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 from tqdm import tqdm
 
 from messages import UserError
@@ -69,7 +69,7 @@ def decode_all(paths: Sequence[str], size: int, channels: int = 3) -> Decoded:
             decoded.pixels[row], decoded.hashes[row] = decode(path, size, channels)
         except Image.DecompressionBombError:
             decoded.errors[row] = f"larger than the limit of {MAX_PIXELS // 10**6} megapixels; scale it down"
-        except Image.UnidentifiedImageError:
+        except UnidentifiedImageError:
             decoded.errors[row] = "empty, or not in a supported format; save it as PNG or JPEG"
         except MemoryError:  # the machine's fault, which must not be cached as the file's
             raise

@@ -5,11 +5,13 @@ import re
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from PIL import Image
 from torch.utils.tensorboard import SummaryWriter
 
 
@@ -33,6 +35,15 @@ def log_scalars(writer: SummaryWriter, row: Mapping[str, Any], step: int) -> Non
     for name, value in row.items():
         if isinstance(value, float) and name != "epoch":
             writer.add_scalar(re.sub("^(loss|val_acc)_", r"\1/", name), value, step)
+
+
+def replace_images(folder: Path, paths: Iterable[Path]) -> None:
+    """Shows these pictures in TensorBoard, in place of what `folder` has shown before."""
+    for outdated in folder.glob("events.out.tfevents.*"):
+        outdated.unlink()
+    with SummaryWriter(str(folder)) as writer:
+        for path in paths:
+            writer.add_image(f"figures/{path.stem}", np.asarray(Image.open(path).convert("RGB")), 0, dataformats="HWC")
 
 
 class Stopwatch:

@@ -22,9 +22,10 @@ class Head:
     hidden: tuple[int, ...] = ()
     dropout_before: tuple[int, ...] = ()  # the layers, from 0, whose input is dropped with probability 0.5
     xavier_gain: float | None = None
+    normalize_input: bool = False
 
     def build(self, n_in: int, n_out: int) -> nn.Sequential:
-        layers: list[nn.Module] = []
+        layers: list[nn.Module] = [nn.LayerNorm(n_in, elementwise_affine=False)] if self.normalize_input else []
         for i, (a, b) in enumerate(pairwise((n_in, *self.hidden, n_out))):
             linear = nn.Linear(a, b)
             if self.xavier_gain:
@@ -106,15 +107,16 @@ class Classifier(nn.Module):
         if spec.neck:
             self.neck = Head(spec.neck[:-1]).build(width, spec.neck[-1] + spec.domain_dim).append(nn.ReLU())
         self.invariant_dim = spec.neck[-1] if spec.neck else width
-        self.head_reads = self.invariant_dim + spec.domain_dim * spec.head_reads_domain
+        self.feature_dim = self.invariant_dim + spec.domain_dim
+        self.head_reads = self.feature_dim if spec.head_reads_domain else self.invariant_dim
         self.head = spec.head.build(self.head_reads, len(spec.classes))
         mean, std = (torch.tensor(values).view(-1, *[1] * (len(shape) - 1)) for values in (spec.mean, spec.std))
         self.register_buffer("scale", 1 / std, persistent=False)
         self.register_buffer("shift", -mean / std, persistent=False)
-        self.backbone.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.backbone.to(memory_format=torch.channels_last)
 
     def features(self, pixels: Tensor) -> Tensor:
-        """F(X), as (N, invariant_dim + domain_dim). It runs in bf16 if asked; the heads and losses never do."""
+        """F(X), as (N, feature_dim). It runs in bf16 if asked; the heads and losses never do."""
         x = torch.addcmul(self.shift, pixels.to(self.scale.dtype), self.scale)  # grey broadcasts to ImageNet's RGB
         if self.is_image and x.shape[-1] != self.spec.image_size:
             x = interpolate(x, self.spec.image_size, mode="bilinear", antialias=x.shape[-1] > self.spec.image_size)

@@ -101,6 +101,8 @@ def check_combination(options: Options) -> None:
         raise UserError("give --epochs or --steps, not both")
     if options.image_size < (least := MIN_SIDE.get(options.backbone, 0)):
         raise UserError(f"--backbone {options.backbone} needs an --image-size of at least {least}")
+    if options.backbone.startswith("resnet") and options.batch_size == 1 and options.image_size <= 32:
+        raise UserError("BatchNorm needs more than one value per channel: raise --batch-size or --image-size")
     if options.dataset == "vlcs_decaf" and (options.backbone != "mlp" or options.augment):
         raise UserError("vlcs_decaf holds features, not images: use --backbone mlp, without --augment")
     if options.backbone not in PRETRAINED and options.weights != "none":

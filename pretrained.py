@@ -1,6 +1,7 @@
 """ImageNet weights, by name or from a file."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import load_file
@@ -30,7 +31,7 @@ def _download(backbone: str) -> dict[str, Tensor]:
 
 def _read(path: Path) -> dict[str, Tensor]:
     try:
-        state = load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
+        state: Any = load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
         return {name.removeprefix("module."): value for name, value in state.get("state_dict", state).items()}
     except Exception as error:  # damaged files raise many kinds
         raise UserError(f"--weights: {path} is not a state dict in .pth or .safetensors format") from error
@@ -48,7 +49,7 @@ def load_pretrained(network: Classifier, weights: str) -> None:
     for name, value in wanted.items():
         if getattr(state.get(name), "shape", None) != value.shape:
             raise UserError(
-                f"--weights: {weights} does not fit --backbone {backbone}: it has no {name} of shape {list(value.shape)}"
+                f"--weights: {weights} does not fit {backbone}: it has no {name} of shape {list(value.shape)}"
             )
         value.copy_(state[name])
     if extra := [

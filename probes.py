@@ -1,7 +1,5 @@
 """Whether DisEnt disentangles: what a linear classifier can read from each half of its features."""
 
-from dataclasses import replace
-
 import numpy as np
 import torch
 
@@ -9,14 +7,9 @@ from batches import Pool
 from engine import infer
 from models import Classifier
 from runs import Scores, percent_correct
-from splits import SourceData, Split, count
+from splits import SourceData, count
 
 MAX_IMAGES = 4000  # to fit on, and as many to score on
-
-
-def _sample(splits: list[Split], device: torch.device) -> Pool:
-    every = -(-count(splits) // MAX_IMAGES)
-    return Pool([replace(split, rows=split.rows[::every], labels=split.labels[::every]) for split in splits], device)
 
 
 def probe_halves(network: Classifier, data: SourceData, device: torch.device) -> Scores:
@@ -28,7 +21,9 @@ def probe_halves(network: Classifier, data: SourceData, device: torch.device) ->
 
     if not count(data.val):
         return {"probes": None}
-    train, val = _sample(data.train, device), _sample(data.val, device)
+    train, val = (
+        Pool([split.sample(MAX_IMAGES // len(part)) for split in part], device) for part in (data.train, data.val)
+    )
     fitted_on, scored_on = (infer(network, pool, features=True).double().numpy() for pool in (train, val))
     halves = {"invariant": slice(network.invariant_dim), "specific": slice(network.invariant_dim, None)}
     questions = {"class": (train.labels, val.labels), "domain": (train.domains, val.domains)}

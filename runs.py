@@ -1,7 +1,6 @@
 """One run, for any method: from flags to its data and folder, and from its scores to result.json."""
 
 import json
-import re
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -17,7 +16,7 @@ from hardware import has_bf16, pick_device
 from messages import UserError, note
 from presets import resolve
 from splits import Split, Task, choose_domains, count, load_task
-from storage import FORMAT_VERSION, digest, exclusive, file_digest, write_csv, write_json
+from storage import FORMAT_VERSION, digest, exclusive, file_digest, slug, write_csv, write_json
 
 Scores = dict[str, Any]
 
@@ -26,6 +25,7 @@ Scores = dict[str, Any]
 class Run:
     options: Options
     config: dict[str, Any]  # all that bears on the result, with no paths
+    overrides: dict[str, Any]  # the part of it that differs from the preset
     task: Task
     device: torch.device
     folder: Path
@@ -53,11 +53,17 @@ def _config(options: Options, dataset: str) -> dict[str, Any]:
     return config
 
 
+def _overrides(config: dict[str, Any], options: Options, side: int) -> dict[str, Any]:
+    identity = {name: config[name] for name in ("method", "target", "seed", "backbone", "precision") if name in config}
+    preset = resolve(identity | {"dataset": options.dataset}, side).settings()
+    return {name: config[name] for name, value in preset.items() if config[name] not in (value, None)}
+
+
 def folder_name(config: dict[str, Any], data_hash: str) -> str:
     defaults = Options(config["method"]).settings()
     changed = {name: value for name, value in config.items() if name not in defaults or value != defaults[name]}
-    words = (re.sub(r"\W+", "_", config[key]).strip("_")[:28] for key in ("dataset", "method", "target"))
-    return "-".join([*filter(None, words), f"seed{config['seed']}", digest([changed, data_hash])[:10]])
+    words = (slug(config[key]) for key in ("dataset", "method", "target"))
+    return "-".join([*words, f"seed{config['seed']}", digest([changed, data_hash])[:10]])
 
 
 def execute(
@@ -68,13 +74,15 @@ def execute(
     dataset = open_dataset(flags["dataset"], flags.get("data_dir", Options.data_dir), flags.get("seed", Options.seed))
     target, sources = choose_domains(dataset, flags)
     subset = sources if len(sources) + (target != NO_TARGET) < len(dataset.domains) else []
-    options = resolve(flags | {"target": target, "sources": subset}, dataset.side_of(sources))
+    side = dataset.side_of(sources)
+    options = resolve(flags | {"target": target, "sources": subset}, side)
     if options.method in NEURAL and options.precision == "auto":
         options = replace(options, precision="bf16" if has_bf16(device) else "fp32")
     if precheck:
         precheck(dataset, options, sources)
     config, task = _config(options, dataset.name), load_task(dataset, options, sources)
-    run = Run(options, config, task, device, options.out / folder_name(config, task.data_hash))
+    folder = options.out / folder_name(config, task.data_hash)
+    run = Run(options, config, _overrides(config, options, side), task, device, folder)
     with exclusive(run.folder):
         if (run.folder / "result.json").exists():
             note(f"already done: {run.folder}")
@@ -127,5 +135,6 @@ def _finish(run: Run, scores: Scores) -> None:
         "classes": sources.classes,
         "data_hash": run.task.data_hash,
         "config": run.config,
+        "overrides": run.overrides,
     }
     write_json(run.folder / "result.json", result)

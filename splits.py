@@ -4,7 +4,7 @@ The class list, the image size and the sources' splits are functions of the sour
 """
 
 import zlib
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -32,6 +32,11 @@ class Split:
 
     def __len__(self) -> int:
         return len(self.rows)
+
+    def sample(self, at_most: int) -> "Split":
+        """Rows at even intervals, and so from all classes."""
+        kept = np.linspace(0, len(self), min(at_most, len(self)), endpoint=False).astype(int)
+        return Split(self.domain, self.pixels, self.rows[kept], self.labels[kept])
 
 
 @dataclass(frozen=True)
@@ -94,11 +99,10 @@ def split_rows(
     if "val" not in given:
         stream = 0 if dataset.shared_images else zlib.crc32(domain.name.encode(errors="surrogateescape"))
         rng = np.random.RandomState([options.seed, stream])
-        train = np.flatnonzero(given == "train")
-        _, labels, sizes = np.unique(
-            [fold(domain.classes[row]) for row in train], return_inverse=True, return_counts=True
-        )
-        for rows in np.split(train[np.argsort(labels, kind="stable")], np.cumsum(sizes)[:-1]):
+        by_class = defaultdict(list)
+        for row in np.flatnonzero(given == "train").tolist():
+            by_class[fold(domain.classes[row])].append(row)
+        for _, rows in sorted(by_class.items()):
             wanted = max(1, round(options.val_fraction * len(rows))) if options.val_fraction else 0
             given[rng.permutation(rows)[: min(wanted, len(rows) - 1)]] = "val"
     test = given == "val" if thirty_percent else np.isin(given, ("train", "val", "test"))

@@ -73,9 +73,14 @@ def write_csv(path: Path, rows: Iterable[Mapping[str, object]]) -> None:
     rows = list(rows)
     columns = list(dict.fromkeys(column for row in rows for column in row))
     text = io.StringIO()
-    lines = [columns, *([row.get(column) for column in columns] for row in rows)]
+    lines: list[Iterable[object]] = [columns, *([row.get(column) for column in columns] for row in rows)]
     csv.writer(text, lineterminator="\n").writerows(map(as_cell, line) for line in lines)
     write_text(path, text.getvalue())
+
+
+def slug(name: str) -> str:
+    """A user's name as part of a file name that needs no quoting."""
+    return re.sub(r"\W+", "_", name).strip("_")[:24] or "_"
 
 
 def digest(value: object) -> str:

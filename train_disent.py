@@ -31,7 +31,7 @@ from presets import FINETUNE_DECAY_AT
 from probes import probe_halves
 from runs import Run, Scores, execute
 from search import two_stage_search
-from train_er import Architecture, Regularizer
+from train_er import ARCHITECTURES, Regularizer
 
 MIXED_WIDTH = 64
 
@@ -66,13 +66,14 @@ class DisEnt(Method):
     """What the variants share, with the paper's future work: an optional constraint on the invariant part."""
 
     pooled = True
-    domain_head: nn.Module
 
-    def __init__(self, options: Options, problem: Problem, **architecture: Any) -> None:
+    def __init__(self, options: Options, problem: Problem, domain_head_reads: int, **architecture: Any) -> None:
         super().__init__(options, problem, domain_dim=options.domain_dim, **architecture)
         if options.alpha:
             problem.require_two_sources(options.method)
-        self.regularizer = Regularizer(options, problem, self.network.invariant_dim, Architecture())
+        domains = len(problem.domain_sizes)
+        self.domain_head = nn.Linear(domain_head_reads, domains) if domain_head_reads else nn.Identity()
+        self.regularizer = Regularizer(options, problem, self.network.invariant_dim, ARCHITECTURES["cnn"])
 
     def losses(self, f: Tensor, batch: Batch) -> Metrics:
         raise NotImplementedError
@@ -97,8 +98,7 @@ class Final(DisEnt):
     """Section 3.1: each head reads only its own part of the last layer."""
 
     def __init__(self, options: Options, problem: Problem) -> None:
-        super().__init__(options, problem, neck=hidden_layers(options))
-        self.domain_head = nn.Linear(options.domain_dim, len(problem.domain_sizes))
+        super().__init__(options, problem, options.domain_dim, neck=hidden_layers(options))
 
     def losses(self, f: Tensor, batch: Batch) -> Metrics:
         domain_logits = self.domain_head(f[:, self.network.invariant_dim :])
@@ -110,8 +110,7 @@ class Latent(DisEnt):
 
     def __init__(self, options: Options, problem: Problem) -> None:
         neck, head = hidden_layers(options)[:-1], Head((MIXED_WIDTH,))
-        super().__init__(options, problem, neck=neck, head=head, head_reads_domain=True)
-        self.domain_head = nn.Linear(MIXED_WIDTH, len(problem.domain_sizes))
+        super().__init__(options, problem, MIXED_WIDTH, neck=neck, head=head, head_reads_domain=True)
 
     def losses(self, f: Tensor, batch: Batch) -> Metrics:
         both = swap(f, batch, self.network.invariant_dim, torch.randperm(len(f), device=f.device))
@@ -124,7 +123,7 @@ class Finetune(DisEnt):
     """Section 3.3: a new class head on the invariant part, with the encoder slow or frozen."""
 
     def __init__(self, options: Options, problem: Problem) -> None:
-        super().__init__(options, problem, neck=hidden_layers(options)[:-1])
+        super().__init__(options, problem, domain_head_reads=0, neck=hidden_layers(options)[:-1])
         self.decay_at = FINETUNE_DECAY_AT
         if not options.encoder_lr:
             self.network.freeze_bn = True

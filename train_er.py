@@ -40,12 +40,14 @@ class Architecture(NamedTuple):
 
 FC6_FC7 = Head((4096, 4096), dropout_before=(0, 1))
 THREE_LAYERS = Head((1024, 256), dropout_before=(2,), xavier_gain=0.1)
+# The paper gives no D for its CNN. Against a linear one, F wins by inflating its features until training collapses.
+STEADY_DISCRIMINATOR = Head((128, 64), normalize_input=True)
 ARCHITECTURES = {
     "mlp": Architecture(neck=(1024, 128), discriminator=Head((128, 64))),
-    "cnn": Architecture(),
+    "cnn": Architecture(discriminator=STEADY_DISCRIMINATOR),
     "alexnet": Architecture((), FC6_FC7, FC6_FC7, FC6_FC7),
-    "resnet18": Architecture((), Head(xavier_gain=0.1), THREE_LAYERS, THREE_LAYERS),
-    "resnet50": Architecture((), Head(xavier_gain=0.1), THREE_LAYERS, THREE_LAYERS),
+    "resnet18": Architecture((), Head(), THREE_LAYERS, THREE_LAYERS),
+    "resnet50": Architecture((), Head(), THREE_LAYERS, THREE_LAYERS),
 }
 
 
@@ -67,14 +69,14 @@ def per_head_loss(logits: Tensor, samples: PerHead, balanced: bool) -> Tensor:
     return ((losses * weights).sum(1) / weights.sum(1).clamp(min=1)).mean()
 
 
-def adversarial_loss(discriminator: nn.Module, z: Tensor, d: Tensor, domain_weights: Tensor, a1: float) -> Metrics:
-    """Eq. 2: D learns the domain, and F unlearns it."""
+def adversarial_loss(discriminator: nn.Module, z: Tensor, d: Tensor, sizes: Tensor, a1: float) -> Metrics:
+    """Eq. 2: D learns the domain, and F unlearns it. Each domain is weighted by its inverse size."""
     logits = discriminator(scale_gradient(z, -a1))
-    return {"loss_adv": cross_entropy(logits, d, domain_weights), "discriminator_acc": accuracy(logits, d)}
+    return {"loss_adv": cross_entropy(logits, d, 1 / sizes.to(z.dtype)), "discriminator_acc": accuracy(logits, d)}
 
 
 def entropy_loss(rivals: nn.Module, own: PerHead, a2: float, balanced: bool) -> Tensor:
-    """Eq. 7, whose minimax game estimates the conditional entropy in Eqs. 3-6: T'_i learns the class, and F hides it."""
+    """Eq. 7, the game that stands for the conditional entropy of Eqs. 3-6: T'_i learns the class, and F hides it."""
     return per_head_loss(rivals(scale_gradient(own.z, -a2)), own, balanced)
 
 
@@ -99,7 +101,7 @@ def total(metrics: Metrics) -> Tensor:
 class Regularizer(nn.Module):
     """D, the T'_i and the T_i over features of any origin. A term of weight 0 has no heads."""
 
-    domain_weights: Tensor
+    domain_sizes: Tensor
     other_domains: Tensor
 
     def __init__(self, options: Options, problem: Problem, width: int, heads: Architecture) -> None:
@@ -113,7 +115,7 @@ class Regularizer(nn.Module):
         self.discriminator = heads.discriminator.build(width, self.k) if options.a1 else nn.Sequential()
         self.rivals = nn.ModuleList(stack(count) for count in stacks if options.a2)
         self.experts = nn.ModuleList(stack(count) for count in stacks if options.a3)
-        self.register_buffer("domain_weights", 1 / torch.tensor(problem.domain_sizes), persistent=False)
+        self.register_buffer("domain_sizes", torch.tensor(problem.domain_sizes), persistent=False)
         self.register_buffer("other_domains", torch.tensor([self.others(i) for i in range(self.k)]), persistent=False)
 
     def others(self, i: int) -> list[int]:
@@ -127,7 +129,7 @@ class Regularizer(nn.Module):
 
     def adversarial(self, z: Tensor, d: Tensor) -> Metrics:
         a1 = self.options.a1
-        return adversarial_loss(self.discriminator, z, d, self.domain_weights, a1) if a1 else {}
+        return adversarial_loss(self.discriminator, z, d, self.domain_sizes, a1) if a1 else {}
 
     def arrange(self, z: Tensor, batch: Batch, pooled: bool) -> tuple[PerHead, PerHead]:
         """For each i, the samples of domain i and those of the other domains."""
