@@ -1,0 +1,56 @@
+"""The experiments of run_all.sh: which settings, on which data, for how many seeds."""
+
+from dataclasses import dataclass
+
+from config import CLASSICAL, DISENT, ER_FAMILY, MLP_FAMILY, Flags
+from published import ALPHA_ROWS
+
+
+@dataclass(frozen=True)
+class Suite:
+    about: str
+    dataset: str
+    rows: tuple[Flags, ...]  # each runs on every target with every seed
+    seeds: int
+    needs_gpu: bool = False  # days or weeks on a CPU
+    open_to_any_method: bool = False  # --methods replaces the rows instead of choosing among them
+
+
+def rows(methods: tuple[str, ...], **flags: object) -> tuple[Flags, ...]:
+    return tuple({"method": method, **flags} for method in methods)
+
+
+ALEXNET = rows(ER_FAMILY, backbone="alexnet")
+ALPHAS = tuple(
+    ALEXNET[2] | {"a1": a1, "a2": float(a2), "a3": float(a3)} if a2 or a3 else ALEXNET[1] | {"a1": a1}
+    for a1, a2, a3 in ALPHA_ROWS
+)
+
+SUITES = {
+    "demo": Suite("every method, on built-in digits", "demo", rows((*ER_FAMILY, *MLP_FAMILY, *CLASSICAL)), 1),
+    "digits_dg": Suite("DisEnt, Table 1", "digits_dg", rows((*CLASSICAL, *MLP_FAMILY)), 3),
+    "disent_search": Suite("DisEnt's search for the domain width and alpha", "digits_dg", rows(DISENT, search=True), 1),
+    "rotated_mnist": Suite("ER, Table 1", "rotated_mnist", rows(ER_FAMILY), 10),
+    "rotated_mnist_alg1": Suite(
+        "ER, Table 1, by the printed algorithm", "rotated_mnist", rows(("er",), schedule="alg1"), 1
+    ),
+    "rotated_cifar10": Suite("ER, Table 2", "rotated_cifar10", ALEXNET, 5, needs_gpu=True),
+    "vlcs_decaf": Suite("ER, Table 3, MLP", "vlcs_decaf", rows(ER_FAMILY), 20),
+    "vlcs": Suite("ER, Table 3, end to end", "vlcs", ALEXNET, 20, needs_gpu=True),
+    "pacs_alexnet": Suite("ER, Table 4", "pacs", ALEXNET, 5, needs_gpu=True),
+    "pacs_alphas": Suite("ER, Table 5", "pacs", ALEXNET + ALPHAS, 5, needs_gpu=True),
+    "pacs_unweighted": Suite(
+        "ER, without the class-weighted loss",
+        "pacs",
+        (ALEXNET[2], ALEXNET[2] | {"class_weights": False}),
+        5,
+        needs_gpu=True,
+    ),
+    "pacs_resnet18": Suite("ER, Table 6", "pacs", rows(ER_FAMILY, backbone="resnet18"), 5, needs_gpu=True),
+    "pacs_resnet50": Suite("ER, Table 6", "pacs", rows(ER_FAMILY, backbone="resnet50"), 5, needs_gpu=True),
+}
+FIGURE_1 = "figure1"  # ER's simulated experiment, which has no targets or seeds to loop over
+
+
+def folder_suite(dataset: str) -> Suite:
+    return Suite("DeepAll, Basic-Adv and ER", dataset, rows(ER_FAMILY), 3, open_to_any_method=True)
