@@ -77,7 +77,7 @@ class Trainer:
         self.epoch_steps = self.sources.steps_per_epoch(method.pooled)
         self.total_steps = self.options.steps or (self.options.epochs or 1) * self.epoch_steps
         self.progress, self.best_weights, self.best_is_saved = Progress(), dict[str, Tensor](), False
-        self.watch, self.save_at = Stopwatch(), 0.0
+        self.watch, self.save_at, self.saves = Stopwatch(), 0.0, 0
 
     def restore(self, checkpoint: dict[str, Any]) -> None:
         self.progress = Progress(**checkpoint["progress"])
@@ -118,7 +118,7 @@ class Trainer:
         """Often at first, for the sake of short runs, and then at a cost of a few percent at most."""
         now = time.perf_counter()
         wait = max(FIRST_SAVE_SECONDS, (now - self.watch.started) / 3, 15 * cost)
-        self.save_at = now + min(wait, LONGEST_SAVE_SECONDS)
+        self.save_at, self.saves = now + min(wait, LONGEST_SAVE_SECONDS), self.saves + 1
 
     def weights(self) -> dict[str, Tensor]:
         return {name: value.to("cpu", copy=True) for name, value in self.network.state_dict().items()}
@@ -216,7 +216,7 @@ def fit(
     first_step, last_step, watch = trainer.progress.step, trainer.total_steps, trainer.watch
     with event_writer(run.folder, run.config, first_step) as writer:
         trainer.run(writer)
-        selected = trainer.progress.selected
+        selected, saves = trainer.progress.selected, trainer.saves
         del trainer  # frees the optimizers and the sources on the device
         network = load_network(run.folder / "best.pt").to(device)
 
@@ -233,5 +233,6 @@ def fit(
         watch.lap("test")
     save_sample(run, network)
     scores |= measure(network, data, device) if measure else {}
-    write_json(run.folder / "timing.json", {"steps": last_step - first_step, "seconds": watch.seconds})
+    timing = {"started_at": watch.started_at, "steps": last_step - first_step, "saves": saves, "seconds": watch.seconds}
+    write_json(run.folder / "timing.json", timing)
     return scores

@@ -52,8 +52,8 @@ def tune(device: torch.device, bf16: bool, deterministic: bool = False) -> None:
 
 
 def inference_batch_size(device: torch.device, image_size: int) -> int:
-    """A GPU wants large batches; a CPU wants its activations to stay in the cache."""
-    return int(np.clip((800_000 if device.type == "cpu" else 12_800_000) // image_size**2, 4, 2048))
+    pixels, most = (3_300_000, 512) if device.type == "cpu" else (13_000_000, 2048)
+    return max(4, min(most, pixels // image_size**2))
 
 
 def upload(array: np.ndarray, device: torch.device) -> Tensor:

@@ -51,6 +51,7 @@ class Stopwatch:
 
     def __init__(self) -> None:
         self.seconds: dict[str, float] = defaultdict(float)
+        self.started_at = time.time()
         self.started = self._last = time.perf_counter()
 
     def lap(self, phase: str) -> float:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from math import prod
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -51,6 +51,29 @@ class StackedLinear(nn.Module):
         return torch.baddbmm(self.bias, z, self.weight)
 
 
+class _StemPool(torch.autograd.Function):
+    WINDOW = ([3, 3], [2, 2], [1, 1], [1, 1], False)  # size, stride, padding, dilation, ceil_mode
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        pooled, winners = torch.ops.aten.max_pool2d_with_indices(x, *_StemPool.WINDOW)
+        ctx.save_for_backward(winners)
+        ctx.layout = x.shape, x.stride()
+        return pooled
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        like_x = grad.new_empty_strided(*ctx.layout)  # only its layout is read
+        return torch.ops.aten.max_pool2d_with_indices_backward(grad, like_x, *_StemPool.WINDOW, *ctx.saved_tensors)
+
+
+class StemPool(nn.Module):
+    """ResNet's max pooling, without keeping its input for the backward pass."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return _StemPool.apply(x)
+
+
 @dataclass(frozen=True)
 class Spec:
     """pixels -> backbone -> neck -> features -> head -> class logits."""
@@ -87,6 +110,8 @@ def build_backbone(name: str, shape: tuple[int, ...]) -> tuple[nn.Module, int]:
         if 223 <= shape[-1] <= 254:  # pool5 is 6x6 already, and adaptive pooling has no deterministic CUDA gradient
             network.avgpool = nn.Identity()
         return network, 256 * 6 * 6
+    # As in the CNN, the ReLU moves behind the pooling. Nothing then keeps the largest activation: 0.6 GB at 192 images.
+    network.relu, network.maxpool = nn.Identity(), nn.Sequential(StemPool(), nn.ReLU(inplace=True))
     width, network.fc = network.fc.in_features, nn.Identity()
     return network, width
 

@@ -19,7 +19,9 @@ def _drawable(character: str) -> str:
     """Adds an installed font that has the character. With none, its code point stands in for an empty box."""
     families = matplotlib.rcParams["font.family"]
     for family in dict.fromkeys([*families, *sorted(font.name for font in fontManager.ttflist)]):
-        if "Last Resort" not in family and get_font(findfont(FontProperties(family=[family]))).get_char_index(ord(character)):
+        if "Last Resort" not in family and get_font(findfont(FontProperties(family=[family]))).get_char_index(
+            ord(character)
+        ):
             if family not in families:
                 families.append(family)
             return character
