@@ -33,6 +33,7 @@ def train(flags: Flags) -> "Run":
 def command() -> Iterator[None]:
     # Huge pages spare a CPU most of its page faults. PyTorch reads this once, at its first allocation.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")  # type: ignore[union-attr]  # for any file name
     with clear_errors():
         yield
 

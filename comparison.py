@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from statistics import mean, stdev
 from typing import Any
 
-from config import BENCHMARKS, CLASSICAL, ER_FAMILY, METHODS, NO_TARGET
-from published import published_scores
+from config import CLASSICAL, ER_FAMILY, METHODS, NO_TARGET
+from published import TABLES, published_scores
 from records import Record
 
 MISSING = "missing"
@@ -87,7 +87,7 @@ class Comparison:
             published_scores(setting.config, record["overrides"], record["n_train"]) for record in setting.records
         ]
         if not all(title for title, _ in claims):
-            return []
+            return [["  (shortened or off-protocol)", *[""] * len(values)]] * self.is_published
         title, published = claims[0]
         theirs = [published.get(target) for target, _ in self.columns()]
         gaps = [
@@ -121,8 +121,12 @@ class Comparison:
                 rows.append({"dataset": self.dataset, "method": setting.label, "target": target or "(mean)", **cell})
         return rows
 
+    @property
+    def is_published(self) -> bool:
+        return any(table.dataset == self.dataset for table in TABLES)
+
     def caption(self) -> str:
-        return self.dataset + ("" if self.dataset in BENCHMARKS[1:] else " (not a benchmark of the papers)")
+        return self.dataset + ("" if self.is_published else " (not a benchmark of the papers)")
 
 
 def _describe(value: Any) -> str:
@@ -131,23 +135,14 @@ def _describe(value: Any) -> str:
 
 def _label(settings: list[Setting]) -> None:
     """The method, what was changed from its preset, and whatever else tells two rows apart."""
-    for setting in settings:
-        kin = [other for other in settings if other.method == setting.method]
-        keys = {key for record in setting.records for key in record["overrides"]}
-        twins = [
-            o
-            for o in kin
-            if all(o.config.get(key) == setting.config[key] for key in keys)
-            and {k for r in o.records for k in r["overrides"]} == keys
-        ]
-        keys |= {key for key, value in setting.config.items() if any(o.config.get(key) != value for o in twins)}
-        words = [
-            f"{key}={_describe(value)}"
-            for key, value in setting.config.items()
-            if key in keys - {"backbone"} and value is not None
-        ]
-        usual = "cnn" if setting.method in ER_FAMILY else "mlp"
-        if setting.config.get("backbone", usual) != usual:
+    changed = [setting.records[0]["overrides"] for setting in settings]
+    for setting, overrides in zip(settings, changed, strict=True):
+        pairs = zip(settings, changed, strict=True)
+        twins = [other for other, theirs in pairs if (other.method, theirs) == (setting.method, overrides)]
+        twins = [twin for twin in twins if twin.config.get("backbone") == setting.config.get("backbone")]
+        keys = {*overrides, *(key for twin in twins for key, v in setting.config.items() if twin.config.get(key) != v)}
+        words = [f"{key}={_describe(value)}" for key, value in setting.config.items() if key in keys]
+        if setting.config.get("backbone", "mlp") != "mlp" or setting.method in ER_FAMILY:
             words.insert(0, setting.config["backbone"])
         setting.label = setting.method + (f" ({', '.join(words)})" if words else "")
 

@@ -20,7 +20,7 @@ import numpy as np
 
 from config import BENCHMARKS
 from downloads import ARCHIVES, fetch, find
-from folders import ImageFile, fold, scan
+from folders import ImageFile, fold, normal, scan
 from images import Decoded, cached, typical_side
 from messages import UserError
 from published import TABLES
@@ -77,7 +77,7 @@ def open_dataset(name: str, data_dir: Path, seed: int = 0) -> Dataset:
     root = next((path for path in (Path(folder).expanduser(), data_dir / folder) if folder and path.is_dir()), None)
     if root is None:
         raise UserError(f"--dataset: '{folder}' is neither a folder nor one of: {', '.join(BENCHMARKS)}")
-    title = root.resolve().name
+    title = normal(root.resolve().name)
     return _image_folder(title, root) if folder == name else _rotated_folder(f"rotated_{title}", root, seed)
 
 

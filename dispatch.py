@@ -14,6 +14,7 @@ import threading
 import traceback
 from collections import deque
 from contextlib import redirect_stderr
+from functools import cache
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import NamedTuple
@@ -21,9 +22,10 @@ from typing import NamedTuple
 from joblib import cpu_count
 
 from cli import command, train
-from config import Flags, command_line
+from config import Flags, Options, command_line
+from datasets import open_dataset
 from messages import UserError, explain, note
-from presets import PRETRAINED
+from presets import PRETRAINED, default_backbone
 from storage import write_json
 
 MAX_ARRAY_TASKS = 1000  # Slurm's default MaxArraySize; beyond it each task takes several jobs
@@ -58,7 +60,7 @@ class _Notes(io.StringIO):
         return len(text)
 
 
-def _work(parent: Connection, threads: int, alone: bool) -> None:
+def _work(parent: Connection, alone: bool) -> None:
     """A worker imports PyTorch once and serves many runs. It ends with its parent, however that ends."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
 
@@ -67,21 +69,21 @@ def _work(parent: Connection, threads: int, alone: bool) -> None:
         os._exit(1)
 
     threading.Thread(target=end_with_parent, daemon=True).start()
-    os.environ["OMP_NUM_THREADS"] = str(threads)
     with redirect_stderr(sys.stderr if alone else _Notes(parent)):
         for job in iter(parent.recv, None):
             parent.send(attempt(job))
 
 
+@cache
+def _default_backbone(method: str, name: str, data_dir: Path) -> str:
+    dataset = open_dataset(name, data_dir)
+    return default_backbone(method, name, dataset.side_of(list(dataset.domains)))
+
+
 def _is_large(job: Flags) -> bool:
     """Whether one run already fills the machine, or its memory."""
-    from datasets import open_dataset
-    from presets import default_backbone
-
-    if "backbone" in job:
-        return job["backbone"] in PRETRAINED
-    dataset = open_dataset(job["dataset"], job.get("data_dir", Path("data")))
-    return default_backbone(job["method"], job["dataset"], dataset.side_of(list(dataset.domains))) in PRETRAINED
+    data_dir = job.get("data_dir", Options.data_dir)
+    return (job.get("backbone") or _default_backbone(job["method"], job["dataset"], data_dir)) in PRETRAINED
 
 
 def plan_slots(jobs: list[Flags], wanted: int | None, device: str) -> list[str]:
@@ -100,11 +102,9 @@ def plan_slots(jobs: list[Flags], wanted: int | None, device: str) -> list[str]:
 
 def run_locally(jobs: list[Flags], wanted: int | None, device: str) -> list[Outcome]:
     """Small runs share the machine, a core each; large ones take it, or a GPU, in turn."""
-    kinds: dict[object, bool] = {}
     groups: dict[bool, deque[int]] = {False: deque(), True: deque()}
     for i, job in enumerate(jobs):
-        kind = (job["dataset"], job["method"], job.get("backbone"))
-        groups[kinds[kind] if kind in kinds else kinds.setdefault(kind, _is_large(job))].append(i)
+        groups[_is_large(job)].append(i)
     outcomes: dict[int, Outcome] = {}
     for waiting in filter(None, groups.values()):
         _drain(jobs, waiting, plan_slots([jobs[i] for i in waiting], wanted, device), outcomes)
@@ -113,13 +113,13 @@ def run_locally(jobs: list[Flags], wanted: int | None, device: str) -> list[Outc
 
 def _drain(jobs: list[Flags], waiting: deque[int], slots: list[str], outcomes: dict[int, Outcome]) -> None:
     note(f"{len(waiting)} run(s), {len(slots)} at a time")
+    os.environ["OMP_NUM_THREADS"] = str(max(1, cpu_count() // len(slots)))  # the workers read it as they start
     context, shown = multiprocessing.get_context("spawn"), set()
     busy: dict[Connection, tuple[int, str]] = {}
 
     def start_worker() -> Connection:
         ours, theirs = context.Pipe()
-        settings = (max(1, cpu_count() // len(slots)), len(slots) == 1)
-        context.Process(target=_work, args=(theirs, *settings), daemon=True).start()
+        context.Process(target=_work, args=(theirs, len(slots) == 1), daemon=True).start()
         return ours
 
     def assign(worker: Connection, device: str) -> None:

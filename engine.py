@@ -44,7 +44,7 @@ class Progress:
 
     def take_means(self) -> dict[str, float]:
         means = self.sums / (self.step - (self.rows[-1]["step"] if self.rows else 0))
-        self.sums = torch.zeros_like(self.sums)
+        self.sums = torch.zeros(())
         return {name: float(f"{mean:.6g}") for name, mean in zip(self.names, means.tolist(), strict=True)}
 
 

@@ -50,8 +50,8 @@ def _note_ignored(paths: list[str], why: str) -> None:
 
 
 def normal(name: str) -> str:
-    """One spelling for names that look the same: macOS stores accents decomposed."""
-    return unicodedata.normalize("NFC", name).strip()
+    """One spelling for names that look the same: macOS stores accents decomposed. Bytes that are not UTF-8 show."""
+    return unicodedata.normalize("NFC", os.fsencode(name).decode(errors="backslashreplace")).strip()
 
 
 def fold(name: str) -> str:
@@ -125,7 +125,24 @@ def scan(root: Path, depth: int = 2) -> list[ImageFile]:
     found.note_others()
     class_folders = {os.path.dirname(image.path) for image in labelled}
     lists = [(path, split) for path, split in found.lists if str(path.parent) not in class_folders]
-    return _apply_lists(labelled, lists) if lists and depth == 2 else labelled
+    if depth == 1:
+        return labelled
+    labelled = _unwrap_domains(labelled)
+    return _apply_lists(labelled, lists) if lists else labelled
+
+
+def _unwrap_domains(images: list[ImageFile]) -> list[ImageFile]:
+    """Peels off a domain's only folder, as in pen/pen/{class} or pen/images/{class}, unless it is a class."""
+    layout = {image.folders for image in images}
+    children: dict[str, set[str]] = defaultdict(set)
+    for domain, child, *_ in layout:
+        children[domain].add(fold(child))
+    classes = {fold(folders[1]) for folders in layout if len(folders) == 2 or len(children[folders[0]]) > 1}
+    wrapped = {domain for domain, names in children.items() if len(names) == 1 and not names & classes}
+    if not wrapped:
+        return images
+    peeled = {folders: (folders[0], *folders[2:]) if folders[0] in wrapped else folders for folders in layout}
+    return _unwrap_domains([replace(image, folders=peeled[image.folders]) for image in images])
 
 
 def _list_lines(path: Path) -> Iterator[tuple[str, str, str | None]]:

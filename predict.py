@@ -63,7 +63,7 @@ class Predictor:
         spec, remaining = self.network.spec, iter(paths)
         if not self.network.is_image:
             raise UserError("this model was trained on precomputed features, so it cannot label image files")
-        batch_size = batch_size or min(inference_batch_size(self.device, spec.image_size), 256)
+        batch_size = batch_size or inference_batch_size(self.device, spec.image_size)
         for chunk in decode_in_chunks(paths, spec.input_shape[1], spec.input_shape[0], batch_size):
             with torch.no_grad():
                 features = self.network.features(upload(chunk.pixels, self.device))
@@ -108,7 +108,6 @@ def write_predictions(
     tune(predictor.device, predictor.network.bf16)
     paths, labelled, width = image_paths(inputs), 0, predictor.network.feature_dim
     top_k = min(top_k, len(predictor.classes))
-    sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")  # type: ignore[union-attr]
     table = csv.writer(sys.stdout, lineterminator="\n")
     with ExitStack() as stack:
         if array := features and stack.enter_context(atomic_write(features)):

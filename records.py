@@ -60,7 +60,6 @@ def read_records(places: Sequence[Path]) -> list[Record]:
         if not place.exists():
             raise UserError(f"there is no {place}. Give the --out folder of some runs, or a runs.csv.")
         found = map(_from_folder, sorted(place.rglob("result.json"))) if place.is_dir() else _from_csv(place)
-        # The name ends with the hash of the settings and the data, unless the user has renamed the folder.
         records |= {json.dumps([record["config"], record["data_hash"]], sort_keys=True): record for record in found}
     if not records:
         raise UserError(f"there are no finished runs in {', '.join(map(str, places))}. Try: bash run_all.sh demo")

@@ -97,7 +97,7 @@ def split_rows(
     if thirty_percent and "test" in given:
         given = np.select([given == "val", given == "test"], ["train", "val"], given)
     if "val" not in given:
-        stream = 0 if dataset.shared_images else zlib.crc32(domain.name.encode(errors="surrogateescape"))
+        stream = 0 if dataset.shared_images else zlib.crc32(domain.name.encode())
         rng = np.random.RandomState([options.seed, stream])
         by_class = defaultdict(list)
         for row in np.flatnonzero(given == "train").tolist():

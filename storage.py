@@ -46,7 +46,7 @@ def exclusive(folder: Path) -> Iterator[None]:
         note(f"waiting for another process that is writing {folder}")
         lock.acquire()
     try:
-        for leftover in folder.glob(".*.partial"):
+        for leftover in folder.glob(".*.[0-9]*.partial"):
             leftover.unlink()
         yield
     finally:

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 import unicodedata
 from collections import namedtuple
 
@@ -98,6 +99,13 @@ def wrapped(root, wrapper="images"):
         (root / domain).rename(root / wrapper / domain)
 
 
+def domains_unzipped(root):
+    for domain, wrapper in (("pen", "pen"), ("post", "images")):
+        (root / domain).rename(root / "moved")
+        (root / domain).mkdir()
+        (root / "moved").rename(root / domain / wrapper)
+
+
 def linked(root):
     (root / "pen").rename(root.parent / "elsewhere")
     (root / "pen").symlink_to(root.parent / "elsewhere")
@@ -115,6 +123,7 @@ SAME_AS_CLEAN = {
     "class_case": class_case,
     "wrapped": wrapped,
     "wrapped_twice": lambda root: wrapped(root, "my data (1)/images"),
+    "domains_unzipped": domains_unzipped,
     "linked": linked,
 }
 
@@ -197,6 +206,12 @@ def rename_classes(root, names):
 def test_classes_that_only_look_like_splits_or_like_each_other(train, folder, names):
     rename_classes(folder, names)
     assert train(folder, steps=1).result()["classes"] == list(names)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such names")
+def test_names_from_an_archive_in_another_encoding(train, folder):
+    rename_classes(folder, ("a", os.fsdecode(b"caf\xe9"), "z"))
+    assert train(folder, steps=1).result()["classes"] == ["a", r"caf\xe9", "z"]
 
 
 def test_accents_from_macos_are_the_same_class(train, folder):

@@ -58,7 +58,7 @@ def test_different_settings_and_data_are_never_pooled():
 
 @pytest.mark.parametrize("change", [{"steps": 600}, {"n_train": 7489}, {"a1": 0.5}])
 def test_the_paper_stands_only_beside_its_own_protocol(change):
-    assert len(rows_of([record("er", "photo", 0, 90, **change)])) == 1
+    assert list(rows_of([record("er", "photo", 0, 90, **change)]))[1:] == ["  (shortened or off-protocol)"]
 
 
 def test_table_5_and_the_unweighted_ablation_find_their_figures():
