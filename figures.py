@@ -9,6 +9,7 @@ import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogFormatter
 
 from comparison import Comparison
 from config import DISENT, ER_FAMILY, NEURAL
@@ -61,7 +62,9 @@ def training_curves(shown: Shown) -> Figure:
                 -1, 2
             )
             axes.plot(*points.T, color=f"C{i}", label=name, linewidth=1, marker="." if len(points) < 3 else "")
-        axes.set(title=titles[column], xlabel="epoch", yscale="log" if column == "loss_cls" else "linear")
+        axes.set(title=titles[column], xlabel="epoch")
+    figure.axes[0].set_yscale("log")
+    figure.axes[0].yaxis.set(major_formatter="{x:g}", minor_formatter=LogFormatter())  # the default needs math text
     figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside right center")
     return figure
 

@@ -4,17 +4,19 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 
+import numpy as np
+
 from config import Options
-from datasets import Dataset, open_dataset
+from datasets import Dataset, Domain, open_dataset
 from folders import LAYOUT, fold
-from images import Decoded
+from images import Decoded, decode
 from messages import UserError
 from plotting import contact_sheet, save_figure
 from splits import class_gaps, class_namer, unreadable_files
 from storage import slug
 from tables import as_text
 
-SHEET_CLASSES, SHEET_DOMAINS = 16, 12
+SHEET_CLASSES, SHEET_DOMAINS, SHEET_SIDE = 16, 12, 80
 
 
 def repeated_images(dataset: Dataset, decoded: Mapping[str, Decoded]) -> tuple[list[str], int]:
@@ -71,10 +73,13 @@ def check(name: str, data_dir: Path, cache_dir: Path, out: Path) -> None:
 
     if classes and decoded[domains[0].name].pixels.ndim == 4:
         shown = classes[:SHEET_CLASSES]
-        cells = {
-            domain: [decoded[domain].pixels[rows[label][0]] if label in rows else None for label in shown]
-            for domain, rows in list(rows_of.items())[:SHEET_DOMAINS]
-        }
+
+        def first_image(domain: Domain, label: str) -> np.ndarray | None:
+            for row in rows_of[domain.name].get(label, ()):
+                return decode(domain.paths[row], SHEET_SIDE)[0] if domain.paths else decoded[domain.name].pixels[row]
+            return None
+
+        cells = {domain.name: [first_image(domain, label) for label in shown] for domain in domains[:SHEET_DOMAINS]}
         path = out / f"{slug(dataset.name)}-contact-sheet.png"
         print(f"contact sheet: {save_figure(contact_sheet(cells, shown), path)}")
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
-from matplotlib.font_manager import FontProperties, findfont, fontManager, get_font
+from matplotlib.font_manager import fontManager, get_font
 
 from storage import atomic_write
 
@@ -18,12 +18,11 @@ matplotlib.rcParams.update({"text.parse_math": False, "font.family": ["DejaVu Sa
 def _drawable(character: str) -> str:
     """Adds an installed font that has the character. With none, its code point stands in for an empty box."""
     families = matplotlib.rcParams["font.family"]
-    for family in dict.fromkeys([*families, *sorted(font.name for font in fontManager.ttflist)]):
-        if "Last Resort" not in family and get_font(findfont(FontProperties(family=[family]))).get_char_index(
-            ord(character)
-        ):
-            if family not in families:
-                families.append(family)
+    regular = [font for font in fontManager.ttflist if font.weight == 400 and "Last Resort" not in font.name]
+    for font in sorted(regular, key=lambda font: (font.name not in families, font.name)):
+        if font.style == "normal" and get_font(font.fname).get_char_index(ord(character)):
+            if font.name not in families:
+                families.append(font.name)
             return character
     return f"<U+{ord(character):04X}>"
 
@@ -40,7 +39,7 @@ def new_figure(width: float, height: float) -> Figure:
 def save_figure(figure: Figure, path: Path) -> Path:
     path.parent.mkdir(parents=True, exist_ok=True)
     with atomic_write(path) as file:
-        figure.savefig(file, format="png")
+        figure.savefig(file, format="png", bbox_inches="tight")
     return path
 
 
