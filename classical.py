@@ -19,6 +19,7 @@ from config import Options
 from datasets import Dataset
 from logs import event_writer, log_scalars
 from messages import UserError
+from models import resized
 from runs import Run, Scores, percent_correct, target_scores, validation_scores
 from splits import Split, count, split_rows
 from storage import write_csv
@@ -59,13 +60,10 @@ def refuse_oversize(dataset: Dataset, options: Options, sources: list[str]) -> N
         )
 
 
-def flatten(pixels: np.ndarray) -> np.ndarray:
+def flatten(pixels: np.ndarray, size: int) -> np.ndarray:
     """Rows of float32; pixels go to [-1, 1]."""
-    x = pixels.reshape(len(pixels), np.prod(pixels.shape[1:])).astype(np.float32)
-    if pixels.dtype == np.uint8:
-        x /= 127.5
-        x -= 1
-    return x
+    x = resized(torch.from_numpy(pixels).float(), size).flatten(1)
+    return (x.div_(127.5).sub_(1) if pixels.dtype == np.uint8 else x).numpy()
 
 
 def kernel_from(dots: np.ndarray, a: np.ndarray, b: np.ndarray, kernel: str, gamma: float) -> np.ndarray:
@@ -151,7 +149,7 @@ def fit_classical(run: Run) -> Scores:
     if options.grid and not count(data.val):
         raise UserError("--grid needs a validation set: raise --val-fraction, or add images")
     train, val = Pool(data.train, cpu), Pool(data.val, cpu)
-    x, x_val = (flatten(pool.gather(np.arange(len(pool)))) for pool in (train, val))
+    x, x_val = (flatten(pool.gather(np.arange(len(pool))), options.image_size) for pool in (train, val))
     candidates = CANDIDATES[options.method](Training(x, train.labels, x_val, options.seed, options.grid))
     rows: list[dict[str, Any]] = []
     for candidate in tqdm(candidates, desc=options.method, unit="point"):
@@ -163,7 +161,7 @@ def fit_classical(run: Run) -> Scores:
 
     def predict(*splits: Split) -> np.ndarray:
         batches = Pool(splits, cpu).in_order(PREDICT_BATCH)
-        return np.concatenate([best.predict(flatten(batch.x.numpy())) for batch in batches])
+        return np.concatenate([best.predict(flatten(batch.x.numpy(), options.image_size)) for batch in batches])
 
     scores: Scores = {"val_acc": selected.get("val_acc"), "selected": best.point}
     if not len(val):

@@ -19,11 +19,10 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import NamedTuple
 
-from joblib import cpu_count
-
 from cli import command, train
 from config import Flags, Options, command_line
 from datasets import open_dataset
+from hardware import usable_cores, usable_devices
 from messages import UserError, explain, note
 from presets import PRETRAINED, default_backbone
 from storage import write_json
@@ -88,14 +87,12 @@ def _is_large(job: Flags) -> bool:
 
 def plan_slots(jobs: list[Flags], wanted: int | None, device: str) -> list[str]:
     """The device of each worker."""
-    from hardware import usable_devices
-
     gpus = [name for name in usable_devices() if name != "cpu" and (device == "auto" or name.startswith(device))]
     devices = ([device] if ":" in device else gpus) or [device]
     if not wanted:
         memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 2**30
         has_svm = any(job["method"] == "svm" and job["dataset"] != "demo" for job in jobs)
-        fitting = min(cpu_count(), memory // (GIB_PER_SVM if has_svm else GIB_PER_SMALL_RUN))
+        fitting = min(usable_cores(), memory // (GIB_PER_SVM if has_svm else GIB_PER_SMALL_RUN))
         wanted = len(devices) if _is_large(jobs[0]) else min(fitting, SMALL_RUNS_PER_GPU * len(gpus) or fitting)
     return [devices[i % len(devices)] for i in range(max(1, min(wanted, len(jobs))))]
 
@@ -113,7 +110,7 @@ def run_locally(jobs: list[Flags], wanted: int | None, device: str) -> list[Outc
 
 def _drain(jobs: list[Flags], waiting: deque[int], slots: list[str], outcomes: dict[int, Outcome]) -> None:
     note(f"{len(waiting)} run(s), {len(slots)} at a time")
-    os.environ["OMP_NUM_THREADS"] = str(max(1, cpu_count() // len(slots)))  # the workers read it as they start
+    os.environ["OMP_NUM_THREADS"] = str(max(1, usable_cores() // len(slots)))  # the workers read it as they start
     context, shown = multiprocessing.get_context("spawn"), set()
     busy: dict[Connection, tuple[int, str]] = {}
 

@@ -69,10 +69,10 @@ def _visible(folder: str) -> tuple[list[os.DirEntry[str]], list[os.DirEntry[str]
 def _split_folders(folders: list[os.DirEntry[str]]) -> bool:
     """Whether these siblings are train, val and so on. A class that is called `train` is not."""
     named = [entry for entry in folders if fold(entry.name) in SPLIT_NAMES]
-    if not any(_visible(entry.path)[0] for entry in named):
-        return False
-    splits = {SPLIT_NAMES[fold(entry.name)] for entry in named}
-    return len(named) == len(folders) or {"train"} < splits
+    only_splits = len(named) == len(folders)
+    train_and_more = {"train"} < {SPLIT_NAMES[fold(entry.name)] for entry in named}
+    hold_folders = any(_visible(entry.path)[0] for entry in named)
+    return only_splits + train_and_more + hold_folders >= 2  # a set of classes can have any one of these signs
 
 
 def walk(root: str, read_splits: bool) -> Walk:
@@ -83,6 +83,8 @@ def walk(root: str, read_splits: bool) -> Walk:
         if (real := os.path.realpath(folder)) in trail:  # a link back up the tree
             return
         folders, files = _visible(folder)
+        if above[-1:] == ("report",) and any(entry.name == "runs.csv" for entry in files):  # our own figures
+            return
         for entry in files:
             suffix = os.path.splitext(entry.name)[1][1:].lower()
             if suffix in IMAGE_SUFFIXES:

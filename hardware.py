@@ -4,9 +4,11 @@ import ctypes
 import os
 import platform
 import re
+from functools import cache
 
 import numpy as np
 import torch
+from joblib import cpu_count
 from torch import Tensor
 
 from messages import UserError
@@ -17,6 +19,12 @@ M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 def usable_devices() -> list[str]:
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
     return ["cpu", *(f"cuda:{i}" for i in range(gpus)), *["mps"] * torch.backends.mps.is_available()]
+
+
+@cache
+def usable_cores() -> int:
+    """Physical cores, within any container quota and OMP_NUM_THREADS."""
+    return min(cpu_count(), torch.get_num_threads())
 
 
 def pick_device(name: str) -> torch.device:

@@ -116,6 +116,13 @@ def build_backbone(name: str, shape: tuple[int, ...]) -> tuple[nn.Module, int]:
     return network, width
 
 
+def resized(x: Tensor, size: int) -> Tensor:
+    """Generated domains are kept at their own size; decoded files and precomputed features pass through."""
+    if x.ndim != 4 or x.shape[-1] == size:
+        return x
+    return interpolate(x, size, mode="bilinear", antialias=x.shape[-1] > size)
+
+
 class Classifier(nn.Module):
     """The feature extractor F and the classifier T. It takes raw pixels, from 0 to 255, as (N, C, H, W)."""
 
@@ -143,8 +150,7 @@ class Classifier(nn.Module):
     def features(self, pixels: Tensor) -> Tensor:
         """F(X), as (N, feature_dim). It runs in bf16 if asked; the heads and losses never do."""
         x = torch.addcmul(self.shift, pixels.to(self.scale.dtype), self.scale)  # grey broadcasts to ImageNet's RGB
-        if self.is_image and x.shape[-1] != self.spec.image_size:
-            x = interpolate(x, self.spec.image_size, mode="bilinear", antialias=x.shape[-1] > self.spec.image_size)
+        x = resized(x, self.spec.image_size)
         if self.spec.backbone != "mlp":
             x = x.to(memory_format=torch.channels_last)
         if not self.bf16:

@@ -15,6 +15,10 @@ if ! "$active" -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then
     exit 1
 fi
 
+if [[ ${1:-} == -h || ${1:-} == --help ]]; then
+    exec "$active" "$root/sweep.py" --help # it needs no packages
+fi
+
 python=$root/.venv/bin/python
 if [[ -z ${PYTHON:-}${VIRTUAL_ENV:-} ]] && cmp -s "$requirements" "$root/.venv/installed.txt"; then
     : # set up by an earlier call
@@ -27,8 +31,8 @@ elif ! cmp -s "$requirements" "$root/.venv/installed.txt"; then
     cp "$requirements" "$root/.venv/installed.txt"
 fi
 
-case ${1:-} in
-    test) cd "$root" && exec "$python" -m pytest "${@:2}" ;;
-    python) exec "$python" "${@:2}" ;;
-    *) exec "$python" "$root/sweep.py" "$@" ;;
-esac
+if [[ ${1:-} == test ]]; then
+    cd "$root"
+    exec "$python" -m pytest "${@:2}"
+fi
+exec "$python" "$root/sweep.py" "$@"

@@ -26,6 +26,8 @@ def clutter(root):
         shutil.copy(root / "pen/one/000.png", root / name / "copy.png")
     (root / "pen" / "empty").mkdir()
     shutil.copy(root / "pen/one/000.png", root / "preview.png")
+    shutil.copytree(root / "pen/one", root / "runs/report/figures")  # as `--dataset .` leaves them
+    (root / "runs/report/runs.csv").touch()
     for name in (
         ".DS_Store",
         "README.txt",
@@ -187,11 +189,12 @@ def test_a_wrong_list_is_named(train, folder, content, message):
         train(folder)
 
 
-def test_train_and_val_folders_inside_or_above_the_domains(train, tmp_path):
-    inside, above = write_folder(tmp_path / "inside", splits=("train", "Val")), tmp_path / "above"
-    for split in inside.glob("*/*"):
-        shutil.copytree(split, above / split.name / split.parent.name)
-    runs = [train(root, steps=2) for root in (inside, above)]
+@pytest.mark.parametrize("layout", ["{split}/{domain}/{name}", "{domain}/{name}/{split}"])
+def test_train_and_val_folders_at_any_level(train, tmp_path, layout):
+    usual, other = write_folder(tmp_path / "usual", splits=("train", "Val")), tmp_path / "other"
+    for path in usual.glob("*/*/*"):
+        shutil.copytree(path, other / layout.format(domain=path.parts[-3], split=path.parts[-2], name=path.name))
+    runs = [train(root, steps=2) for root in (usual, other)]
     assert [runs[0].result()[key] for key in ("n_train", "n_val", "n_test")] == [60, 60, 60]
     assert same_weights(*runs)
 

@@ -87,8 +87,8 @@ def test_an_unknown_suite(plan):
     ("backbone", "expected"), [("cnn", ["cuda:0", "cuda:1"] * 3), ("resnet18", ["cuda:0", "cuda:1"])]
 )
 def test_workers_fill_the_gpus(monkeypatch, backbone, expected):
-    monkeypatch.setattr("hardware.usable_devices", lambda: ["cpu", "cuda:0", "cuda:1"])
-    monkeypatch.setattr(dispatch, "cpu_count", lambda: 6)
+    monkeypatch.setattr(dispatch, "usable_devices", lambda: ["cpu", "cuda:0", "cuda:1"])
+    monkeypatch.setattr(dispatch, "usable_cores", lambda: 6)
     monkeypatch.setattr(dispatch, "GIB_PER_SMALL_RUN", 0.1)
     assert dispatch.plan_slots([{"method": "er", "backbone": backbone}] * 9, None, "auto") == expected
 
