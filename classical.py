@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from joblib import Parallel, delayed
+from sklearn import config_context
 from sklearn.ensemble import AdaBoostClassifier, RandomForestClassifier
 from sklearn.svm import SVC
 from sklearn.tree import DecisionTreeClassifier
+from sklearn.utils.parallel import Parallel, delayed
 from tqdm import tqdm
 
 from batches import Pool
@@ -26,6 +27,7 @@ from storage import write_csv
 
 MAX_SVM_IMAGES = 25_000  # the Gram matrix and the kernel take 12 bytes per pair: 7.5 GB
 MAX_VALUES = 1_000_000_000  # training images x features: 4 GB
+KERNEL_ROWS = 32  # at a time, so that they stay in the cache
 PREDICT_BATCH = 2048
 TREE_COUNTS = (10, 50, 100)
 
@@ -68,14 +70,17 @@ def flatten(pixels: np.ndarray, size: int) -> np.ndarray:
 
 def kernel_from(dots: np.ndarray, a: np.ndarray, b: np.ndarray, kernel: str, gamma: float) -> np.ndarray:
     """libsvm's kernels between the rows of `a` and `b`, in float64, from their dot products."""
-    values = torch.from_numpy(dots).double()  # PyTorch does these passes on every core
-    if kernel == "rbf":
-        norms_a, norms_b = (torch.from_numpy(np.einsum("ij,ij->i", rows, rows)).double() for rows in (a, b))
-        values.mul_(2).sub_(norms_a[:, None]).sub_(norms_b).mul_(gamma).exp_()
-    elif kernel == "poly":
-        values.mul_(gamma).pow_(3)
-    elif kernel == "sigmoid":
-        values.mul_(gamma).tanh_()
+    values = torch.empty(dots.shape, dtype=torch.float64)  # PyTorch does these passes on every core
+    norms_a, norms_b = (torch.from_numpy(np.einsum("ij,ij->i", rows, rows)).double() for rows in (a, b))
+    for start in range(0, len(a), KERNEL_ROWS):
+        rows = slice(start, start + KERNEL_ROWS)
+        part = values[rows].copy_(torch.from_numpy(dots[rows]))
+        if kernel == "rbf":
+            part.mul_(2).sub_(norms_a[rows, None]).sub_(norms_b).mul_(gamma).exp_()
+        elif kernel == "poly":
+            part.mul_(gamma).pow_(3)
+        elif kernel == "sigmoid":
+            part.mul_(gamma).tanh_()
     return values.numpy()
 
 
@@ -84,7 +89,8 @@ def svm_candidates(data: Training) -> Iterator[Candidate]:
     order = np.argsort(data.y, kind="stable")  # libsvm reads class by class
     x, y = data.x[order], data.y[order]
     gram, val_dots = x @ x.T, data.x_val @ x.T
-    gammas = {"scale": 1 / (x.shape[1] * (float(x.var(dtype=np.float64)) or 1)), "auto": 1 / x.shape[1]}
+    variance = gram.diagonal().sum(dtype=float) / x.size - x.mean(axis=1).mean(dtype=float) ** 2
+    gammas = {"scale": 1 / (x.shape[1] * (variance if variance > 0 else 1)), "auto": 1 / x.shape[1]}
 
     def predict(model: SVC, kernel: str, gamma: float, rows: np.ndarray) -> np.ndarray:
         support, values = x[model.support_], np.zeros((len(rows), len(x)))  # libsvm reads no other column
@@ -97,7 +103,8 @@ def svm_candidates(data: Training) -> Iterator[Candidate]:
         if (kernel, gamma) != ("linear", "auto"):  # gamma does not enter the linear kernel
             values = kernel_from(gram, x, x, kernel, gammas[gamma])
             fits = (delayed(SVC(C=c, kernel="precomputed").fit)(values, y) for c in ((1, 10) if data.grid else (10,)))
-            models = _threads()(fits)
+            with config_context(assume_finite=True):  # spares a pass over the whole kernel
+                models = _threads()(fits)
             del values
         on_val = kernel_from(val_dots, data.x_val, x, kernel, gammas[gamma])
         for model in models:

@@ -56,10 +56,13 @@ def decode(path: str | Path, size: int, channels: int = 3) -> tuple[np.ndarray, 
             raise Image.DecompressionBombError
         file.draft(None, (4 * size, 4 * size))  # a large JPEG decodes faster at a fraction of its size
         image = as_viewed(file)
-        picture = hashlib.sha1(repr(image.size).encode() + image.tobytes(), usedforsecurity=False).hexdigest()[:16]
-        image = image.resize((size, size), Image.Resampling.BILINEAR)
-    pixels = np.asarray(image if channels == 3 else image.convert("L"))
-    return pixels.reshape(size, size, channels).transpose(2, 0, 1), picture
+        raw = image.tobytes()
+        picture = hashlib.sha1(repr(image.size).encode() + raw, usedforsecurity=False).hexdigest()[:16]
+        if (*image.size, channels) != (size, size, 3):
+            raw = (
+                image.resize((size, size), Image.Resampling.BILINEAR).convert("RGB" if channels == 3 else "L").tobytes()
+            )
+    return np.frombuffer(raw, np.uint8).reshape(size, size, channels).transpose(2, 0, 1), picture
 
 
 def decode_all(paths: Sequence[str], size: int, channels: int = 3) -> Decoded:
@@ -79,17 +82,19 @@ def decode_all(paths: Sequence[str], size: int, channels: int = 3) -> Decoded:
 
 
 def decode_in_chunks(
-    paths: Sequence[str], size: int, channels: int = 3, chunk: int = FILES_PER_TASK
+    paths: Sequence[str], size: int, channels: int = 3, chunk: int = FILES_PER_TASK, overlap: bool = True
 ) -> Iterator[Decoded]:
-    """Decodes in order on every core, a bounded distance ahead of the consumer."""
+    """Decodes in order on every core, a bounded distance ahead. Without `overlap`, it rests while the consumer works."""
     # Tiny files spend their time in Python, where more threads only contend for the interpreter.
     workers = min(cpu_count(), 16) if size > 64 or typical_side(paths[:8]) > 64 else 1
     with ThreadPoolExecutor(workers) as pool:
         pending: deque[Future[Decoded]] = deque()
         for start in range(0, len(paths), chunk):
             pending.append(pool.submit(decode_all, paths[start : start + chunk], size, channels))
-            if len(pending) > workers:
+            if overlap and len(pending) > workers:
                 yield pending.popleft().result()
+            elif not overlap and len(pending) == workers:
+                yield from [pending.popleft().result() for _ in range(workers)]
         while pending:
             yield pending.popleft().result()
 

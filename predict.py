@@ -64,7 +64,8 @@ class Predictor:
         if not self.network.is_image:
             raise UserError("this model was trained on precomputed features, so it cannot label image files")
         batch_size = batch_size or inference_batch_size(self.device, spec.image_size)
-        for chunk in decode_in_chunks(paths, spec.input_shape[1], spec.input_shape[0], batch_size):
+        overlap = self.device.type != "cpu"  # there, a decoding thread would stall the network's own
+        for chunk in decode_in_chunks(paths, spec.input_shape[1], spec.input_shape[0], batch_size, overlap):
             with torch.no_grad():
                 features = self.network.features(upload(chunk.pixels, self.device))
                 probabilities = self.network.classify(features).softmax(1)

@@ -103,13 +103,10 @@ class Bench:
         yield from self.overheads("disent", run)
 
     def svm(self) -> Iterator[Row]:
-        run = self.train("train_baselines.py", "--method", "svm", *DIGITS, cache="svm")
-        yield {
-            "job": "svm: whole command, cold cache",
-            "seconds": run.seconds,
-            "gb": run.peak_gb,
-            **self.baseline("svm"),
-        }
+        reference = self.baseline("svm")  # its time leaves out start-up and decoding; ours does not
+        for state in ("cold", "warm"):
+            run = self.train("train_baselines.py", "--method", "svm", *DIGITS, cache="svm")
+            yield {"job": f"svm: whole command, {state} cache", "seconds": run.seconds, "gb": run.peak_gb, **reference}
 
     def grids(self) -> Iterator[Row]:
         demo = ("--dataset", "demo", "--target", "ink")
