@@ -218,7 +218,7 @@ def fit(
         trainer.run(writer)
         selected, saves = trainer.progress.selected, trainer.saves
         del trainer  # frees the optimizers and the sources on the device
-        network = load_network(run.folder / "best.pt").to(device)
+        network = load_network(run.folder / "best.pt").fold_batch_norms().to(device)
 
         def predict(*splits: Split) -> np.ndarray:
             logits = infer(network, Pool(splits, device))

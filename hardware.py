@@ -60,7 +60,7 @@ def tune(device: torch.device, bf16: bool, deterministic: bool = False) -> None:
 
 
 def inference_batch_size(device: torch.device, image_size: int) -> int:
-    pixels, most = (3_300_000, 256) if device.type == "cpu" else (13_000_000, 2048)
+    pixels, most = (1_650_000, 256) if device.type == "cpu" else (13_000_000, 2048)
     return max(4, min(most, pixels // image_size**2))
 
 

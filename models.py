@@ -9,6 +9,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import interpolate
+from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from winograd import use_winograd
 
@@ -166,6 +167,15 @@ class Classifier(nn.Module):
 
     def encoder_parameters(self) -> list[nn.Parameter]:
         return [*self.backbone.parameters(), *self.neck.parameters()]
+
+    def fold_batch_norms(self) -> Self:
+        """For inference only: each BatchNorm goes into the convolution before it, which saves a pass over memory."""
+        for block in list(self.backbone.eval().modules()):
+            for (first, conv), (second, norm) in pairwise(list(block.named_children())):
+                if isinstance(conv, nn.Conv2d) and isinstance(norm, nn.BatchNorm2d):
+                    block.add_module(first, fuse_conv_bn_eval(conv, norm))
+                    block.add_module(second, nn.Identity())
+        return self
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)

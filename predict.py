@@ -45,7 +45,8 @@ class Predictor:
 
     def __init__(self, checkpoint: str | Path, device: str = "auto") -> None:
         checkpoint, self.device = Path(checkpoint), pick_device(device)
-        self.network = load_network(checkpoint / "best.pt" if checkpoint.is_dir() else checkpoint).to(self.device)
+        path = checkpoint / "best.pt" if checkpoint.is_dir() else checkpoint
+        self.network = load_network(path).fold_batch_norms().to(self.device)
         self.network.bf16 &= has_bf16(self.device)
         self.classes = self.network.spec.classes
 

@@ -56,6 +56,17 @@ def test_the_tuned_resnet_computes_what_torchvisions_does():
     torch.testing.assert_close(fast.eval()(x), stock.float().eval()(x), rtol=1e-3, atol=1e-3)
 
 
+@pytest.mark.parametrize("backbone", ["resnet18", "resnet50"])
+def test_folding_batch_norms_keeps_the_output(backbone):
+    torch.manual_seed(0)
+    network, pixels = classifier(backbone, 64), torch.randint(256, (8, 3, 64, 64), dtype=torch.uint8)
+    with torch.no_grad():
+        network(pixels)  # moves the statistics off their start
+        expected = network.eval().features(pixels)
+        assert (network.fold_batch_norms().features(pixels) - expected).norm() < 1e-4 * expected.norm()
+    assert not any(isinstance(layer, nn.BatchNorm2d) for layer in network.modules())
+
+
 @pytest.fixture(scope="module")
 def resnet():
     return torchvision.models.resnet18().eval()
