@@ -84,7 +84,7 @@ def decode_all(paths: Sequence[str], size: int, channels: int = 3) -> Decoded:
 def decode_in_chunks(
     paths: Sequence[str], size: int, channels: int = 3, chunk: int = FILES_PER_TASK, overlap: bool = True
 ) -> Iterator[Decoded]:
-    """Decodes in order on every core, a bounded distance ahead. Without `overlap`, it rests while the consumer works."""
+    """Decodes in order on every core, a bounded distance ahead. Without `overlap`, it pauses for the consumer."""
     # Tiny files spend their time in Python, where more threads only contend for the interpreter.
     workers = min(cpu_count(), 16) if size > 64 or typical_side(paths[:8]) > 64 else 1
     with ThreadPoolExecutor(workers) as pool:
