@@ -34,7 +34,7 @@ def _choose_runs(comparison: Comparison) -> Shown:
     present = [r["target"] for setting in comparison.settings for r in setting.records if r.folder]
     target = max(comparison.targets, key=lambda name: (present.count(name), name in PAPERS_TARGETS))
     shown = {}
-    for setting in sorted(comparison.settings, key=lambda setting: len(setting.records)):
+    for setting in sorted(comparison.settings, key=lambda it: (len(it.records), -len(it.records[0]["overrides"]))):
         for record in sorted(setting.records, key=lambda record: -record["seed"]):
             if record.folder and record["target"] == target:
                 shown[setting.method] = (setting.label, record, record.folder)

@@ -14,7 +14,7 @@ from storage import atomic_write
 PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
 
 
-def flags(dataset, out, steps=900):
+def flags(dataset, out, steps=1800):
     small = ["--steps", steps, "--batch-size", 4, "--image-size", 16, "--device", "cpu", "--augment"]
     return ["--dataset", dataset, "--target", "post", "--out", out, "--cache-dir", out / "cache", *small]
 
