@@ -21,7 +21,7 @@ from datasets import Dataset
 from logs import event_writer, log_scalars
 from messages import UserError
 from models import resized
-from runs import Run, Scores, percent_correct, target_scores, validation_scores
+from runs import Run, Scores, final_scores, validation_scores
 from splits import Split, count, split_rows
 from storage import write_csv
 
@@ -171,9 +171,7 @@ def fit_classical(run: Run) -> Scores:
         return np.concatenate([best.predict(flatten(batch.x.numpy(), options.image_size)) for batch in batches])
 
     scores: Scores = {"val_acc": selected.get("val_acc"), "selected": best.point}
-    if not len(val):
-        scores["train_acc"] = percent_correct(predict(*data.train), train.labels)
-    scores |= target_scores(run, predict)
+    scores |= final_scores(run, predict)
     with event_writer(run.folder, run.config) as writer:
         log_scalars(writer, {name: value for name, value in (selected | scores).items() if "_acc" in name}, 0)
     return scores

@@ -21,7 +21,7 @@ from messages import UserError, note
 from method import Method, Metrics, Problem
 from models import Classifier
 from pretrained import load_pretrained
-from runs import Run, Scores, percent_correct, target_scores, validation_scores
+from runs import Run, Scores, final_scores, validation_scores
 from splits import SourceData, Split
 from storage import atomic_write, write_csv, write_json
 
@@ -226,9 +226,7 @@ def fit(
             return logits.argmax(1).numpy()
 
         scores = {"selected_step": selected["step"], "val_acc": selected.get("val_acc")}
-        if scores["val_acc"] is None:
-            scores["train_acc"] = percent_correct(predict(*data.train), np.concatenate([s.labels for s in data.train]))
-        scores |= target_scores(run, predict)
+        scores |= final_scores(run, predict)
         log_scalars(writer, {name: scores.get(name) for name in ("test_acc", "fresh_acc")}, last_step)
         watch.lap("test")
     save_sample(run, network)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
 from torch.optim import Optimizer
 
 from batches import Sources
@@ -99,3 +100,8 @@ def scale_gradient(z: Tensor, factor: float) -> Tensor:
 
 def accuracy(logits: Tensor, labels: Tensor) -> Tensor:
     return (logits.argmax(-1) == labels).mean(dtype=torch.float32) * 100
+
+
+def class_loss(logits: Tensor, y: Tensor) -> Metrics:
+    """Eq. 1 of both papers."""
+    return {"loss_cls": cross_entropy(logits, y), "batch_acc": accuracy(logits, y)}

@@ -105,11 +105,14 @@ def validation_scores(predicted: np.ndarray, splits: list[Split]) -> Scores:
     }
 
 
-def target_scores(run: Run, predict: Callable[[Split], np.ndarray]) -> Scores:
-    """The one look at the target, after everything has been chosen."""
-    test, fresh, scores = run.task.test, run.task.fresh, {}
+def final_scores(run: Run, predict: Callable[..., np.ndarray]) -> Scores:
+    """The one look at the target, after everything has been chosen. `predict` takes one or more splits."""
+    sources, test, fresh, scores = run.task.sources, run.task.test, run.task.fresh, {}
+    if not count(sources.val):
+        labels = np.concatenate([split.labels for split in sources.train])
+        scores["train_acc"] = percent_correct(predict(*sources.train), labels)
     if test:
-        predicted, names = predict(test), [*run.task.sources.classes, "(in no source)"]
+        predicted, names = predict(test), [*sources.classes, "(in no source)"]
         scores["test_acc"] = percent_correct(predicted, test.labels)
         pairs = sorted(Counter(zip(test.labels, predicted, strict=True)).items())
         write_csv(

@@ -18,9 +18,9 @@ from torch import nn
 from batches import Sources
 from config import CLASSICAL, ER_FAMILY, Flags, Options
 from engine import fit
-from method import Method, Metrics, Problem, scale_gradient
+from method import Method, Metrics, Problem, class_loss, scale_gradient
 from runs import Run, execute
-from train_disent import class_loss, domain_loss, hidden_layers, objective
+from train_disent import domain_loss, hidden_layers, objective
 from train_er import EntropyRegularization
 
 

@@ -25,7 +25,7 @@ from batches import Batch, Sources
 from checkpoints import load_network
 from config import Flags, Options
 from engine import fit
-from method import Method, Metrics, Problem, accuracy, group
+from method import Method, Metrics, Problem, accuracy, class_loss, group
 from models import Classifier, Head
 from presets import FINETUNE_DECAY_AT
 from probes import probe_halves
@@ -39,11 +39,6 @@ MIXED_WIDTH = 64
 def hidden_layers(options: Options) -> tuple[int, ...]:
     """Section 3's three layers."""
     return (512, 128, MIXED_WIDTH) if options.backbone == "mlp" else (128, MIXED_WIDTH)
-
-
-def class_loss(logits: Tensor, y: Tensor) -> Metrics:
-    """Eq. 1."""
-    return {"loss_cls": cross_entropy(logits, y), "batch_acc": accuracy(logits, y)}
 
 
 def domain_loss(logits: Tensor, d: Tensor) -> Metrics:

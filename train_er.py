@@ -26,7 +26,7 @@ from torch.nn.functional import cross_entropy
 from batches import Batch, Sources
 from config import Flags, Options
 from engine import fit
-from method import Method, Metrics, Problem, accuracy, group, scale_gradient
+from method import Method, Metrics, Problem, accuracy, class_loss, group, scale_gradient
 from models import Head
 from runs import Run, execute
 
@@ -176,8 +176,7 @@ class EntropyRegularization(Method):
         """Eq. 1, on a batch from every source."""
         batch = sources.from_each(range(self.regularizer.k))
         z = self.network.features(batch.x)  # (K * B, width)
-        logits = self.network.classify(z)
-        return batch, z, {"loss_cls": cross_entropy(logits, batch.y), "batch_acc": accuracy(logits, batch.y)}
+        return batch, z, class_loss(self.network.classify(z), batch.y)
 
     def update(self, sources: Sources) -> Metrics:
         batch, z, metrics = self.classify_all_sources(sources)
