@@ -41,23 +41,28 @@ def choose(rng: np.random.Generator, count: int, side: int) -> Choices:
     )
 
 
-def _resampling(start: Tensor, length: Tensor, flip: Tensor, side: int) -> Tensor:
-    """(N, 1, side, side) matrices that stretch [start, start + length) over the whole side, bilinearly."""
+def resampling(source: Tensor) -> Tensor:
+    """Square matrices that read an axis bilinearly, from the (..., side, 1) places to read it at."""
+    return (source - torch.arange(source.shape[-2], device=source.device)).abs_().neg_().add_(1).clamp_(min=0)
+
+
+def _stretching(start: Tensor, length: Tensor, flip: Tensor, side: int) -> Tensor:
+    """(N, 1, side, side) matrices that stretch [start, start + length) over the whole side."""
     grid = torch.arange(side, device=start.device, dtype=torch.float32)
     place = torch.where(flip[:, None] > 0, grid.flip(0), grid)
     source = ((place + 0.5) * length[:, None] / side - 0.5).clamp_(min=0).minimum(length[:, None] - 1) + start[:, None]
-    return (source[:, None, :, None] - grid).abs_().neg_().add_(1).clamp_(min=0)
+    return resampling(source[:, None, :, None])
 
 
 def crop_and_flip(x: Tensor, choices: Choices) -> Tensor:
     columns = np.vstack([choices.boxes.T, choices.flips]).astype(np.float32)
     top, left, height, width, flip = upload(columns, x.device)
-    down = _resampling(top, height, torch.zeros_like(flip), x.shape[-1])
-    across = _resampling(left, width, flip, x.shape[-1])
+    down = _stretching(top, height, torch.zeros_like(flip), x.shape[-1])
+    across = _stretching(left, width, flip, x.shape[-1])
     return down @ (x.flatten(1, 2) @ across[:, 0].mT).view_as(x)
 
 
-def _grey(x: Tensor) -> Tensor:
+def grey(x: Tensor) -> Tensor:
     if x.shape[1] == 1:
         return x.clone()
     red, green, blue = x.split(1, dim=1)
@@ -92,9 +97,9 @@ def jitter(x: Tensor, choices: Choices) -> Tensor:
             x.index_copy_(0, rows, shift_hue(x.index_select(0, rows), hue_turns[rows]))
         if turn < 3:
             of_image, of_grey, of_mean = blend_weights[turn]
-            grey = _grey(x)
-            mean = grey.mean((2, 3), keepdim=True)
-            x.mul_(of_image).add_(grey.mul_(of_grey).add_(mean * of_mean)).clamp_(0, 255)
+            luma = grey(x)
+            mean = luma.mean((2, 3), keepdim=True)
+            x.mul_(of_image).add_(luma.mul_(of_grey).add_(mean * of_mean)).clamp_(0, 255)
     return x
 
 

@@ -51,9 +51,9 @@ class Pool:
 
     def take(self, index: np.ndarray) -> Batch:
         on_device, y, d = upload(np.stack([index, self.labels[index], self.domains[index]]), self.device)
-        return Batch(
-            upload(self.gather(index), self.device) if self.resident is None else self.resident[on_device], y, d
-        )
+        if self.resident is None:
+            return Batch(upload(self.gather(index), self.device), y, d)
+        return Batch(self.resident.index_select(0, on_device), y, d)
 
     def in_order(self, batch_size: int) -> Iterator[Batch]:
         for start in range(0, len(self), batch_size):
@@ -83,6 +83,7 @@ class Sources:
 
     def __init__(self, splits: Sequence[Split], options: Options, device: torch.device) -> None:
         self.pool, self.options = Pool(splits, device), options
+        self.are_images = len(self.pool.shape) == 3
         self.sizes = [len(split) for split in splits]
         ranges = [(sum(self.sizes[:i]), size) for i, size in enumerate(self.sizes)] + [(0, len(self.pool))]
         self.shuffles = [Shuffle(start, size, (options.seed, 1 + i)) for i, (start, size) in enumerate(ranges)]
@@ -98,15 +99,15 @@ class Sources:
         """`batch_size` images from all the sources together."""
         return self._prepare(self.shuffles[-1].take(self.options.batch_size))
 
-    def preview(self, per_domain: int) -> Tensor:
+    def preview(self, per_domain: int) -> Batch:
         """Images as training sees them; it leaves the training batches as they are."""
         return self._prepare(
             np.concatenate([Shuffle(s.start, s.size, s.seed).take(per_domain) for s in self.shuffles[:-1]])
-        ).x
+        )
 
     def _prepare(self, index: np.ndarray) -> Batch:
         batch = self.pool.take(index)
-        if not self.options.augment:
+        if not (self.options.augment and self.are_images):
             return batch
         rng = np.random.default_rng([self.options.seed, 0, sum(self.positions)])
         return batch._replace(x=augment(batch.x, choose(rng, len(index), batch.x.shape[-1])))

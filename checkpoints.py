@@ -18,7 +18,7 @@ def save(path: Path, network: Classifier, weights: dict[str, Tensor], **extra: A
         "format_version": FORMAT_VERSION,
         "spec": asdict(network.spec),
         "precision": precision,
-        "weights": weights,
+        "weights": {name: value.cpu() for name, value in weights.items()},
     }
     with atomic_write(path) as file:
         try:

@@ -30,6 +30,17 @@ class Setting:
     def method(self) -> str:
         return self.config["method"]
 
+    @property
+    def family(self) -> list[str]:
+        """What chose its preset, where that is not plain from the method."""
+        config = self.config
+        shown = {
+            config.get("backbone", ""): config.get("backbone", "mlp") != "mlp" or self.method in ER_FAMILY,
+            "strong": config.get("recipe") == "strong",
+            "frozen": config.get("frozen"),
+        }
+        return [word for word, applies in shown.items() if applies]
+
     def scores(self, score: str = "test_acc") -> dict[tuple[str, int], float]:
         return {(r["target"], r["seed"]): r[score] for r in self.records if r.result.get(score) is not None}
 
@@ -139,11 +150,10 @@ def _label(settings: list[Setting]) -> None:
     for setting, overrides in zip(settings, changed, strict=True):
         pairs = zip(settings, changed, strict=True)
         twins = [other for other, theirs in pairs if (other.method, theirs) == (setting.method, overrides)]
-        twins = [twin for twin in twins if twin.config.get("backbone") == setting.config.get("backbone")]
+        twins = [twin for twin in twins if twin.family == setting.family]
         keys = {*overrides, *(key for twin in twins for key, v in setting.config.items() if twin.config.get(key) != v)}
         words = [f"{key}={_describe(value)}" for key, value in setting.config.items() if key in keys]
-        if setting.config.get("backbone", "mlp") != "mlp" or setting.method in ER_FAMILY:
-            words.insert(0, setting.config["backbone"])
+        words = [*setting.family, *words]
         setting.label = setting.method + (f" ({', '.join(words)})" if words else "")
 
 
@@ -158,9 +168,7 @@ def compare(records: Iterable[Record]) -> list[Comparison]:
     for (dataset, data_hash), by_config in sorted(groups.items()):
         rows = list(by_config.values())
         _label(rows)
-        rows.sort(
-            key=lambda s: (s.method not in CLASSICAL, s.config.get("backbone", ""), METHODS.index(s.method), s.label)
-        )
+        rows.sort(key=lambda s: (s.method not in CLASSICAL, s.family, METHODS.index(s.method), s.label))
         domains = {name for row in rows for record in row.records for name in (record["target"], *record["sources"])}
         comparisons.append(Comparison(dataset, data_hash, sorted(domains), rows))
     return comparisons

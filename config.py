@@ -21,6 +21,9 @@ SCRIPTS = {
     "train_baselines": ("deepall", "basic_adv", "mlp", "dann", *CLASSICAL),
 }
 BENCHMARKS = ("demo", "digits_dg", "rotated_mnist", "rotated_cifar10", "pacs", "vlcs", "vlcs_decaf")
+FROM_SCRATCH = ("mlp", "cnn", "modern_cnn")
+BUILT_IN = (*FROM_SCRATCH, "alexnet", "resnet18", "resnet50")  # any other backbone is timm's
+NAMED_WEIGHTS = ("imagenet", "pretrained", "none")
 NO_TARGET = "none"
 CACHE_DIR = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "domaingen"
 
@@ -73,11 +76,9 @@ class Options:
     cache_dir: Path = option(CACHE_DIR, "for decoded images (default: ~/.cache/domaingen)", hashed=False, type=Path)
     device: str = option("auto", "auto, cpu, mps, cuda or cuda:N", hashed=False)
 
-    recipe: str = option("paper", "the family of presets", NEURAL, choices=("paper",))
-    backbone: str = option(
-        "mlp", "the feature extractor F", NEURAL, choices=("mlp", "cnn", "alexnet", "resnet18", "resnet50")
-    )
-    weights: str = option("none", "the backbone's start: imagenet, none, or a FILE", NEURAL)
+    recipe: str = option("paper", "the papers' settings, or the most accurate", NEURAL, choices=("paper", "strong"))
+    backbone: str = option("mlp", f"the feature extractor F: {', '.join(BUILT_IN)}, or a timm model's name", NEURAL)
+    weights: str = option("none", "the backbone's start: pretrained (or imagenet), none, or a FILE", NEURAL)
     epochs: int | None = option(None, "length of training in epochs", NEURAL, type=COUNT)
     steps: int | None = option(None, "length of training in steps", NEURAL, type=COUNT)
     batch_size: int = option(32, "images per source (er, deepall, basic_adv) or in all (the rest)", NEURAL, type=COUNT)
@@ -92,6 +93,14 @@ class Options:
     freeze_bn: bool = option(False, "keep BatchNorm's statistics as they start", NEURAL, **SWITCH)
     precision: str = option("auto", "auto is bf16 where the hardware has it", NEURAL, choices=("auto", "fp32", "bf16"))
     deterministic: bool = option(False, "repeat exactly on a GPU too, more slowly", NEURAL, hashed=False, **SWITCH)
+
+    frozen: bool = option(False, "compute the backbone's features once, and train only above it", NEURAL, **SWITCH)
+    head_steps: int = option(0, "steps with the backbone frozen, before the run's own", NEURAL, type=bounded(int, 0))
+    backbone_lr_ratio: float = option(1.0, "the backbone's rate, relative to --lr", NEURAL, type=WEIGHT)
+    average: float = option(0.0, "average the weights over this last fraction of the run", NEURAL, type=FRACTION)
+    shift_scale: float = option(0.0, "shift by up to this share of the side, and zoom", NEURAL, type=FRACTION)
+    random_conv: float = option(0.0, "share of images that pass a random convolution", NEURAL, type=FRACTION)
+    greyscale: float = option(0.0, "share of images that lose their colour", NEURAL, type=FRACTION)
 
     constraint: str = option("none", "added on the invariant features", DISENT, choices=("none", "adv", "er"))
     a1: float = option(0.0, "weight of the domain-adversarial loss", ("basic_adv", "er", *DISENT), type=WEIGHT)

@@ -20,11 +20,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cli import command, train
-from config import Flags, Options, command_line
+from config import FROM_SCRATCH, Flags, Options, command_line
 from datasets import open_dataset
 from hardware import usable_cores, usable_devices
 from messages import UserError, explain, note
-from presets import PRETRAINED, default_backbone
+from presets import backbone_of
 from storage import write_json
 
 MAX_ARRAY_TASKS = 1000  # Slurm's default MaxArraySize; beyond it each task takes several jobs
@@ -74,15 +74,14 @@ def _work(parent: Connection, alone: bool) -> None:
 
 
 @cache
-def _default_backbone(method: str, name: str, data_dir: Path) -> str:
+def _side(name: str, data_dir: Path) -> int:
     dataset = open_dataset(name, data_dir)
-    return default_backbone(method, name, dataset.side_of(list(dataset.domains)))
+    return dataset.side_of(list(dataset.domains))
 
 
 def _is_large(job: Flags) -> bool:
     """Whether one run already fills the machine, or its memory."""
-    data_dir = job.get("data_dir", Options.data_dir)
-    return (job.get("backbone") or _default_backbone(job["method"], job["dataset"], data_dir)) in PRETRAINED
+    return backbone_of(job, _side(job["dataset"], job.get("data_dir", Options.data_dir))) not in FROM_SCRATCH
 
 
 def plan_slots(jobs: list[Flags], wanted: int | None, device: str) -> list[str]:

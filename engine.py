@@ -12,9 +12,12 @@ from torch.nn.functional import cross_entropy
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
+from averaging import WeightAverage
 from batches import Pool, Sources
 from checkpoints import load_network, read, save
 from config import Options
+from frozen import BackboneCache
+from graphs import fastest_update
 from hardware import inference_batch_size, random_state, restore_random_state, synchronize, tune
 from logs import Stopwatch, event_writer, log_scalars
 from messages import UserError, note
@@ -40,7 +43,7 @@ class Progress:
 
     def add(self, metrics: Metrics) -> None:
         self.step, self.names = self.step + 1, list(metrics)
-        self.sums = self.sums + torch.stack(list(metrics.values())).detach()
+        self.sums = self.sums + torch.stack(list(metrics.values()))
 
     def take_means(self) -> dict[str, float]:
         means = self.sums / (self.step - (self.rows[-1]["step"] if self.rows else 0))
@@ -72,22 +75,22 @@ class Trainer:
     def __init__(self, run: Run, data: SourceData, method: Method) -> None:
         self.options, self.config, self.folder, self.device = run.options, run.config, run.folder, run.device
         self.method, self.network = method, method.network
-        method.prepare(self.device)
         self.sources, self.val = Sources(data.train, self.options, self.device), Pool(data.val, self.device)
         self.epoch_steps = self.sources.steps_per_epoch(method.pooled)
         self.total_steps = self.options.steps or (self.options.epochs or 1) * self.epoch_steps
         self.progress, self.best_weights, self.best_is_saved = Progress(), dict[str, Tensor](), False
+        self.average = WeightAverage(method, self.total_steps)
         self.watch, self.save_at, self.saves = Stopwatch(), 0.0, 0
 
     def restore(self, checkpoint: dict[str, Any]) -> None:
         self.progress = Progress(**checkpoint["progress"])
         self.progress.sums = self.progress.sums.to(self.device)
         if state := checkpoint.get("training"):
-            self.network.load_state_dict(checkpoint["weights"])
             self.method.load_state_dict(state["other_heads"], strict=False)
             for name, optimizer in self.method.optimizers.items():
                 optimizer.load_state_dict(state["optimizers"][name])
             self.sources.positions, self.best_weights = state["positions"], state["best_weights"]
+            self.average.means = [mean.to(self.device) for mean in state.get("averages", ())]
             restore_random_state(state["random"], self.device)
         note(f"resuming from step {self.progress.step} of {self.total_steps}")
 
@@ -108,8 +111,9 @@ class Trainer:
                 "positions": self.sources.positions,
                 "random": random_state(self.device),
                 "best_weights": self.best_weights,
+                "averages": self.average.means,
             }
-        save(self.folder / "last.pt", self.network, self.weights(), progress=vars(progress), **extra)
+        save(self.folder / "last.pt", self.network, self.network.state_dict(), progress=vars(progress), **extra)
 
     def save_is_due(self) -> bool:
         return time.perf_counter() >= self.save_at
@@ -120,8 +124,12 @@ class Trainer:
         wait = max(FIRST_SAVE_SECONDS, (now - self.watch.started) / 3, 15 * cost)
         self.save_at, self.saves = now + min(wait, LONGEST_SAVE_SECONDS), self.saves + 1
 
-    def weights(self) -> dict[str, Tensor]:
-        return {name: value.to("cpu", copy=True) for name, value in self.network.state_dict().items()}
+    def select(self, row: dict[str, Any]) -> None:
+        """Nothing changes a frozen backbone, so it needs no copy."""
+        constant = "backbone." if self.options.frozen else ()
+        weights = self.network.state_dict().items()
+        self.best_weights = {name: value if name.startswith(constant) else value.clone() for name, value in weights}
+        self.progress.selected, self.best_is_saved = row, False
 
     def validate(self) -> Scores:
         logits = infer(self.network, self.val)
@@ -140,24 +148,28 @@ class Trainer:
             "lr": lr,
             **progress.take_means(),
         }
+        finished = progress.step == self.total_steps
+        if averaged := finished and self.average.steps:
+            self.average.apply(self.sources)
         if epoch_ends and len(self.val):
             row |= self.validate()
-        if is_better(row, progress.selected) if "val_acc" in row else progress.step == self.total_steps:
-            progress.selected, self.best_weights, self.best_is_saved = row, self.weights(), False
+        if averaged or (is_better(row, progress.selected) if "val_acc" in row else finished):
+            self.select(row)
         progress.rows.append(row)
         return row
 
     def run(self, writer: SummaryWriter) -> None:
         progress, watch, first_step = self.progress, self.watch, self.progress.step + 1
-        if not progress.step and self.network.is_image:
-            writer.add_images("training_batch", self.sources.preview(8).byte(), 0)
-        self.method.train()
+        if not progress.step and self.sources.are_images:
+            writer.add_images("training_batch", self.method.restyled(self.sources.preview(8)).x.clamp(0, 255).byte(), 0)
+        update = fastest_update(self.method.train(), self.sources)
         watch.lap("set_up")
         self.save_at = time.perf_counter() + FIRST_SAVE_SECONDS
         with tqdm(total=self.total_steps, initial=progress.step, unit="step", mininterval=0.5) as bar:
             while progress.step < self.total_steps:
                 lr = self.method.anneal(progress.step / self.total_steps)
-                progress.add(self.method.update(self.sources))
+                progress.add(update(self.sources))
+                self.average.add(progress.step)
                 bar.update()
                 finished = progress.step == self.total_steps
                 epoch_ends = finished or progress.step % self.epoch_steps == 0
@@ -176,11 +188,11 @@ class Trainer:
                     self.plan_next_save(watch.lap("checkpoints"))
 
 
-def save_sample(run: Run, network: Classifier) -> None:
+def save_sample(run: Run, network: Classifier, as_input: Callable[[Split], Split]) -> None:
     """Features and a few images of each domain, so that figures need only the run's folder."""
     sources, test = run.task.sources, run.task.test
     splits = [val or train for train, val in zip(sources.train, sources.val, strict=True)] + ([test] if test else [])
-    pool = Pool([split.sample(SAMPLE_FEATURES // len(splits) + 1) for split in splits], run.device)
+    pool = Pool([as_input(split).sample(SAMPLE_FEATURES // len(splits) + 1) for split in splits], run.device)
     shown = Pool([split.sample(SAMPLE_IMAGES) for split in splits], run.device)
     with atomic_write(run.folder / "sample.npz") as file:
         np.savez(
@@ -194,6 +206,36 @@ def save_sample(run: Run, network: Classifier) -> None:
         )
 
 
+def train_heads(method: Method, sources: Sources) -> None:
+    """An untrained head would send the backbone large, random gradients (Kumar et al., 2022)."""
+    update = fastest_update(method.train(), sources)
+    for _ in range(method.options.head_steps):
+        update(sources)
+
+
+def start(
+    run: Run, method: Method, initialize: Callable[[Classifier], None] | None
+) -> tuple[Trainer, Callable[[Split], Split]]:
+    """A trainer at its first or its last saved step, and what turns a split into the network's input."""
+    options, data, network = run.options, run.task.sources, method.network
+    checkpoint = read(run.folder / "last.pt") if (run.folder / "last.pt").exists() else None
+    if checkpoint:
+        network.load_state_dict(checkpoint["weights"])
+    elif initialize:
+        initialize(network)
+    else:
+        load_pretrained(network, options.weights)
+    method.prepare(run.device)
+    as_features = BackboneCache(network, run.device, options.cache_dir)
+    if options.head_steps and not (checkpoint or initialize):
+        train_heads(method, Sources(list(map(as_features, data.train)), options, run.device))
+    as_input: Callable[[Split], Split] = as_features if options.frozen else lambda split: split
+    trainer = Trainer(run, data.map(as_input), method)
+    if checkpoint:
+        trainer.restore(checkpoint)
+    return trainer, as_input
+
+
 def fit(
     run: Run,
     build: Callable[[Options, Problem], Method],
@@ -205,14 +247,7 @@ def fit(
     tune(device, options.precision == "bf16", options.deterministic)
     torch.manual_seed(options.seed)
     problem = Problem(tuple(data.classes), data.train[0].pixels.shape[1:], tuple(map(len, data.train)))
-    trainer = Trainer(run, data, build(options, problem))
-    if (run.folder / "last.pt").exists():
-        trainer.restore(read(run.folder / "last.pt"))
-    elif initialize:
-        initialize(trainer.network)
-    else:
-        load_pretrained(trainer.network, options.weights)
-
+    trainer, as_input = start(run, build(options, problem), initialize)
     first_step, last_step, watch = trainer.progress.step, trainer.total_steps, trainer.watch
     with event_writer(run.folder, run.config, first_step) as writer:
         trainer.run(writer)
@@ -221,7 +256,7 @@ def fit(
         network = load_network(run.folder / "best.pt").fold_batch_norms().to(device)
 
         def predict(*splits: Split) -> np.ndarray:
-            logits = infer(network, Pool(splits, device))
+            logits = infer(network, Pool(list(map(as_input, splits)), device))
             require_finite(logits, last_step)
             return logits.argmax(1).numpy()
 
@@ -229,8 +264,8 @@ def fit(
         scores |= final_scores(run, predict)
         log_scalars(writer, {name: scores.get(name) for name in ("test_acc", "fresh_acc")}, last_step)
         watch.lap("test")
-    save_sample(run, network)
-    scores |= measure(network, data, device) if measure else {}
+    save_sample(run, network, as_input)
+    scores |= measure(network, data.map(as_input), device) if measure else {}
     timing = {"started_at": watch.started_at, "steps": last_step - first_step, "saves": saves, "seconds": watch.seconds}
     write_json(run.folder / "timing.json", timing)
     return scores

@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torch.optim import Optimizer
 
-from batches import Sources
+from batches import Batch, Sources
 from config import Options
 from messages import UserError
-from models import IMAGENET_MEAN, IMAGENET_STD, Classifier, Spec
-from presets import PRETRAINED
+from models import Classifier, Spec, pixel_statistics
+from style import restyle
 
 WARMUP_LOSS_SCALE = 0.01
 
@@ -43,38 +43,62 @@ class Method(nn.Module):
 
     def __init__(self, options: Options, problem: Problem, **architecture: Any) -> None:
         super().__init__()
-        mean, std = (IMAGENET_MEAN, IMAGENET_STD) if options.backbone in PRETRAINED else ((127.5,), (127.5,))
-        if len(problem.input_shape) == 1:
-            mean, std = (0.0,), (1.0,)
+        mean, std = ((0.0,), (1.0,)) if len(problem.input_shape) == 1 else pixel_statistics(options.backbone)
         spec = Spec(
             problem.classes, problem.input_shape, options.image_size, mean, std, options.backbone, **architecture
         )
-        self.options, self.network = options, Classifier(spec)
-        self.network.bf16, self.network.freeze_bn = options.precision == "bf16", options.freeze_bn
+        self.options, self.network, self.k = options, Classifier(spec), len(problem.domain_sizes)
+        self.network.bf16, self.network.freeze_bn = options.precision == "bf16", options.freeze_bn or options.frozen
+        self.network.backbone.requires_grad_(not options.frozen)
         self.optimizers: dict[str, Optimizer] = {}
         self.decay_at, self.loss_scale = options.decay_at, 1.0
+        self.stage = (1.0, 1.0)  # the loss scale and the decay: what `anneal` last set
 
     def parameter_groups(self) -> dict[str, list[dict[str, Any]]]:
         """The groups of each optimizer. `main` comes first, and its first group has the rate that is logged."""
         return {"main": [group(self.parameters(), self.options.lr)]}
 
-    def update(self, sources: Sources) -> Metrics:
-        """Draws its batches and takes one step, without reading anything back from the device."""
+    def step(self, batches: list[Batch]) -> Metrics:
+        """One update, which reads nothing back from the device and sends nothing to it."""
         raise NotImplementedError
+
+    def draw(self, sources: Sources) -> list[Batch]:
+        """The batches that one step needs."""
+        return [sources.pooled() if self.pooled else sources.from_each(range(self.k))]
+
+    def restyled(self, batch: Batch) -> Batch:
+        return batch._replace(x=restyle(batch.x, self.options)) if batch.x.ndim == 4 else batch
+
+    def learn(self, batches: list[Batch]) -> Metrics:
+        return {name: value.detach() for name, value in self.step(list(map(self.restyled, batches))).items()}
+
+    def update(self, sources: Sources) -> Metrics:
+        return self.learn(self.draw(sources))
 
     def prepare(self, device: torch.device) -> None:
         self.to(device)
         shared: dict[str, Any] = {"weight_decay": self.options.weight_decay, "fused": True}
         for name, groups in self.parameter_groups().items():
+            groups = [part for whole in groups for part in self._backbone_apart(whole)]
             sgd = self.options.optimizer == "sgd"
             self.optimizers[name] = (
                 torch.optim.SGD(groups, momentum=0.9, **shared) if sgd else torch.optim.Adam(groups, **shared)
             )
 
+    def _backbone_apart(self, whole: dict[str, Any]) -> list[dict[str, Any]]:
+        """A group for the backbone, where it has a rate of its own or starts later."""
+        ratio, backbone = self.options.backbone_lr_ratio, set(self.network.backbone.parameters())
+        if ratio == 1 and not self.options.head_steps:
+            return [whole]
+        above = group((p for p in whole["params"] if p not in backbone), whole["lr"])
+        below = group((p for p in whole["params"] if p in backbone), whole["lr"] * ratio)
+        return [whole | part for part in (above, below) if part["params"]]
+
     def anneal(self, progress: float) -> float:
         """Sets the rates and the warm-up for this fraction of the run, and returns the main rate."""
         self.loss_scale = WARMUP_LOSS_SCALE if progress < self.options.warmup else 1.0
         decay = 10 ** sum(progress >= point for point in self.decay_at)
+        self.stage = (self.loss_scale, decay)
         for optimizer in self.optimizers.values():
             for parameters in optimizer.param_groups:
                 parameters["lr"] = parameters["initial_lr"] / decay

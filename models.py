@@ -1,9 +1,9 @@
-"""Backbones and heads. A `Spec` alone rebuilds a network."""
+"""Heads, and the classifier that joins them to a backbone. A `Spec` alone rebuilds a network."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from itertools import pairwise
-from math import prod
 from typing import Any, Self
 
 import torch
@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from torch.nn.functional import interpolate
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
-from winograd import use_winograd
+from backbones import build_backbone, timm_config
+from config import BUILT_IN, FROM_SCRATCH
 
 IMAGENET_MEAN, IMAGENET_STD = (123.675, 116.28, 103.53), (58.395, 57.12, 57.375)  # of pixels from 0 to 255
 
@@ -52,29 +53,6 @@ class StackedLinear(nn.Module):
         return torch.baddbmm(self.bias, z, self.weight)
 
 
-class _StemPool(torch.autograd.Function):
-    WINDOW = ([3, 3], [2, 2], [1, 1], [1, 1], False)  # size, stride, padding, dilation, ceil_mode
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
-        pooled, winners = torch.ops.aten.max_pool2d_with_indices(x, *_StemPool.WINDOW)
-        ctx.save_for_backward(winners)
-        ctx.layout = x.shape, x.stride()
-        return pooled
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        like_x = grad.new_empty_strided(*ctx.layout)  # only its layout is read
-        return torch.ops.aten.max_pool2d_with_indices_backward(grad, like_x, *_StemPool.WINDOW, *ctx.saved_tensors)
-
-
-class StemPool(nn.Module):
-    """ResNet's max pooling, without keeping its input for the backward pass."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        return _StemPool.apply(x)
-
-
 @dataclass(frozen=True)
 class Spec:
     """pixels -> backbone -> neck -> features -> head -> class logits."""
@@ -91,30 +69,12 @@ class Spec:
     head_reads_domain: bool = False
 
 
-def build_backbone(name: str, shape: tuple[int, ...]) -> tuple[nn.Module, int]:
-    """The backbone for inputs of `shape`, and the width of its output."""
-    if name == "mlp":
-        return nn.Flatten(), prod(shape)
-    if name == "cnn":
-        side = ((shape[-1] - 4) // 2 - 4) // 2
-        return nn.Sequential(  # pooling before the ReLU gives the same values for a quarter of the work
-            nn.Conv2d(shape[0], 32, 5), nn.MaxPool2d(2), nn.ReLU(inplace=True),
-            nn.Conv2d(32, 64, 5), nn.MaxPool2d(2), nn.ReLU(inplace=True),
-            nn.Flatten(), nn.Linear(64 * side * side, 256), nn.ReLU(inplace=True),
-        ), 256  # fmt: skip
-    from torchvision.models import get_model  # slow to import
-
-    network = get_model(name)
-    use_winograd(network)
-    if name == "alexnet":  # F ends at pool5
-        network.classifier = nn.Identity()
-        if 223 <= shape[-1] <= 254:  # pool5 is 6x6 already, and adaptive pooling has no deterministic CUDA gradient
-            network.avgpool = nn.Identity()
-        return network, 256 * 6 * 6
-    # As in the CNN, the ReLU moves behind the pooling. Nothing then keeps the largest activation: 0.6 GB at 192 images.
-    network.relu, network.maxpool = nn.Identity(), nn.Sequential(StemPool(), nn.ReLU(inplace=True))
-    width, network.fc = network.fc.in_features, nn.Identity()
-    return network, width
+def pixel_statistics(backbone: str) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    """The mean and standard deviation by which a backbone expects pixels from 0 to 255 to be normalised."""
+    if backbone in BUILT_IN:
+        return ((127.5,), (127.5,)) if backbone in FROM_SCRATCH else (IMAGENET_MEAN, IMAGENET_STD)
+    config = timm_config(backbone)
+    return tuple(255.0 * value for value in config.mean), tuple(255.0 * value for value in config.std)
 
 
 def resized(x: Tensor, size: int) -> Tensor:
@@ -148,16 +108,24 @@ class Classifier(nn.Module):
         self.register_buffer("shift", -mean / std, persistent=False)
         self.backbone.to(memory_format=torch.channels_last)
 
-    def features(self, pixels: Tensor) -> Tensor:
-        """F(X), as (N, feature_dim). It runs in bf16 if asked; the heads and losses never do."""
+    def _autocast(self, x: Tensor) -> AbstractContextManager[Any]:
+        return torch.autocast(x.device.type, torch.bfloat16) if self.bf16 else nullcontext()
+
+    def backbone_output(self, pixels: Tensor) -> Tensor:
+        if self.is_image and pixels.ndim == 2:  # it was computed before: see frozen.py
+            return pixels
         x = torch.addcmul(self.shift, pixels.to(self.scale.dtype), self.scale)  # grey broadcasts to ImageNet's RGB
         x = resized(x, self.spec.image_size)
         if self.spec.backbone != "mlp":
             x = x.to(memory_format=torch.channels_last)
-        if not self.bf16:
-            return self.neck(self.backbone(x))
-        with torch.autocast(x.device.type, torch.bfloat16):
-            return self.neck(self.backbone(x)).float()
+        with self._autocast(x):
+            return self.backbone(x)
+
+    def features(self, pixels: Tensor) -> Tensor:
+        """F(X), as (N, feature_dim). It runs in bf16 if asked; the heads and losses never do."""
+        z = self.backbone_output(pixels)
+        with self._autocast(z):
+            return self.neck(z).to(self.scale.dtype)
 
     def classify(self, features: Tensor) -> Tensor:
         return self.head(features[:, : self.head_reads])
@@ -170,6 +138,8 @@ class Classifier(nn.Module):
 
     def fold_batch_norms(self) -> Self:
         """For inference only: each BatchNorm goes into the convolution before it, which saves a pass over memory."""
+        if self.spec.backbone not in BUILT_IN:  # timm's norms can hold an activation, or feed the next convolution
+            return self
         for block in list(self.backbone.eval().modules()):
             for (first, conv), (second, norm) in pairwise(list(block.named_children())):
                 if isinstance(conv, nn.Conv2d) and isinstance(norm, nn.BatchNorm2d):

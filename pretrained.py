@@ -1,4 +1,4 @@
-"""ImageNet weights, by name or from a file."""
+"""Pretrained weights, by name or from a file."""
 
 from pathlib import Path
 from typing import Any
@@ -7,6 +7,8 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
+from backbones import timm_config, timm_model
+from config import BUILT_IN
 from messages import UserError
 from models import Classifier
 
@@ -37,11 +39,31 @@ def _read(path: Path) -> dict[str, Tensor]:
         raise UserError(f"--weights: {path} is not a state dict in .pth or .safetensors format") from error
 
 
+def _from_timm(name: str, side: int, weights: str) -> dict[str, Tensor]:
+    """timm's own loader, which also fits position embeddings to the image size."""
+    source = {} if weights == "pretrained" else {"pretrained_cfg_overlay": {"file": weights, "custom_load": False}}
+    try:
+        return timm_model(name, side, pretrained=True, **source).state_dict()
+    except Exception as error:  # each client and format has its own kinds
+        if source:
+            raise UserError(f"--weights: {weights} is not a timm state dict of {name}: {error!s:.300}") from error
+        config = timm_config(name)
+        origin = f"https://huggingface.co/{config.hf_hub_id}" if config.hf_hub_id else config.url
+        raise UserError(
+            f"could not download the weights of {name}: {error}\n"
+            + (f"Fetch them from {origin} and pass " if origin else "Pass ")
+            + f"--backbone {name} --weights FILE."
+        ) from error
+
+
 def load_pretrained(network: Classifier, weights: str) -> None:
-    """Fills the backbone, and AlexNet's fc6 and fc7, from weights under torchvision's names."""
+    """Fills the backbone, and AlexNet's fc6 and fc7. The built-in ones take torchvision's names."""
     if weights == "none":
         return
     backbone = network.spec.backbone
+    if backbone not in BUILT_IN:
+        network.backbone.load_state_dict(_from_timm(backbone, network.spec.image_size, weights))
+        return
     state = _download(backbone) if weights == "imagenet" else _read(Path(weights))
     wanted = {name: value for name, value in network.backbone.state_dict().items() if "num_batches" not in name}
     if backbone == "alexnet" and not network.spec.neck:

@@ -95,6 +95,8 @@ def published_scores(
 ) -> tuple[str, dict[str | None, float]]:
     """The paper's table and its figures by target (None for the mean); nothing where the protocol differs."""
     changed = set(overrides) - WITHIN_PROTOCOL
+    if config.get("recipe") == "strong" or config.get("frozen"):
+        return "", {}
     for table in TABLES:
         if (table.dataset, table.backbone) != (config["dataset"], config.get("backbone", "mlp")):
             continue

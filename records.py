@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from config import Options
 from messages import UserError
 from storage import FORMAT_VERSION, write_csv
 
@@ -32,6 +33,8 @@ class Record:
             self.result
         ):
             raise KeyError(*sorted(missing))
+        for name, default in Options(self["method"]).settings().items():  # for options newer than the run
+            self["config"].setdefault(name, default)
 
 
 def _from_csv(path: Path) -> Iterator[Record]:

@@ -10,13 +10,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from config import NEURAL, NO_TARGET, Flags, Options
+from config import NAMED_WEIGHTS, NEURAL, NO_TARGET, Flags, Options
 from datasets import Dataset, open_dataset
 from hardware import has_bf16, pick_device
 from messages import UserError, note
 from presets import resolve
 from splits import Split, Task, choose_domains, count, load_task
 from storage import FORMAT_VERSION, digest, exclusive, file_digest, slug, write_csv, write_json
+
+CHOOSE_THE_PRESET = ("method", "target", "seed", "recipe", "backbone", "frozen", "precision")
 
 Scores = dict[str, Any]
 
@@ -46,15 +48,15 @@ class Run:
 
 def _config(options: Options, dataset: str) -> dict[str, Any]:
     config = {"dataset": dataset, "method": options.method, **options.settings()}
-    if options.weights not in ("imagenet", "none"):
+    if options.weights not in NAMED_WEIGHTS:
         if not Path(options.weights).is_file():
-            raise UserError(f"--weights: there is no file {options.weights}. Give a file, imagenet or none.")
+            raise UserError(f"--weights: there is no file {options.weights}. Give a file, pretrained or none.")
         config["weights"] = f"sha256:{file_digest(Path(options.weights))}"
     return config
 
 
 def _overrides(config: dict[str, Any], options: Options, side: int) -> dict[str, Any]:
-    identity = {name: config[name] for name in ("method", "target", "seed", "backbone", "precision") if name in config}
+    identity = {name: config[name] for name in CHOOSE_THE_PRESET if name in config}
     preset = resolve(identity | {"dataset": options.dataset}, side).settings()
     return {name: config[name] for name, value in preset.items() if config[name] not in (value, None)}
 

@@ -6,7 +6,7 @@ The class list, the image size and the sources' splits are functions of the sour
 import zlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +14,7 @@ import numpy as np
 from config import NO_TARGET, Flags, Options
 from datasets import KNOWN_UNREADABLE, Dataset, Domain
 from folders import LAYOUT, fold
-from images import Decoded
+from images import DECODER_VERSION, Decoded
 from messages import UserError, note
 from storage import digest
 
@@ -29,6 +29,7 @@ class Split:
     pixels: np.ndarray  # the whole domain, usually memory-mapped
     rows: np.ndarray
     labels: np.ndarray  # of `rows`
+    content: str = ""  # a hash of `pixels`
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -36,7 +37,7 @@ class Split:
     def sample(self, at_most: int) -> "Split":
         """Rows at even intervals, and so from all classes."""
         kept = np.linspace(0, len(self), min(at_most, len(self)), endpoint=False).astype(int)
-        return Split(self.domain, self.pixels, self.rows[kept], self.labels[kept])
+        return replace(self, rows=self.rows[kept], labels=self.labels[kept])
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,9 @@ class SourceData:
     classes: list[str]
     train: list[Split]
     val: list[Split]
+
+    def map(self, convert: Callable[[Split], Split]) -> "SourceData":
+        return SourceData(self.classes, list(map(convert, self.train)), list(map(convert, self.val)))
 
 
 @dataclass(frozen=True)
@@ -155,13 +159,15 @@ def load_task(dataset: Dataset, options: Options, sources: Sequence[str]) -> Tas
         note(f"warning: no source has the target's class(es) {', '.join(unseen)}; their images count as errors")
 
     index = {name: label for label, name in enumerate(classes)}
+    content = {name: digest([decoded[name].hashes, domain.classes, domain.splits]) for name, domain in domains.items()}
 
     def split(name: str, part: str) -> Split:
         labels = [index.get(class_of[domains[name].classes[row]], UNKNOWN_CLASS) for row in rows[name][part]]
-        return Split(name, decoded[name].pixels, rows[name][part], np.array(labels, np.int64))
+        pixels = decoded[name].pixels
+        pixels_hash = digest([name, content[name], pixels.shape, DECODER_VERSION])  # a rotated set's name is its angle
+        return Split(name, pixels, rows[name][part], np.array(labels, np.int64), pixels_hash)
 
     test, fresh = (split(options.target, part) if options.target in domains else None for part in ("test", "fresh"))
-    content = {name: digest([decoded[name].hashes, domain.classes, domain.splits]) for name, domain in domains.items()}
     return Task(
         SourceData(classes, [split(name, "train") for name in sources], [split(name, "val") for name in sources]),
         test,

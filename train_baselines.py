@@ -15,7 +15,7 @@ from functools import partial
 
 from torch import nn
 
-from batches import Sources
+from batches import Batch
 from config import CLASSICAL, ER_FAMILY, Flags, Options
 from engine import fit
 from method import Method, Metrics, Problem, class_loss, scale_gradient
@@ -33,8 +33,8 @@ class VanillaMLP(Method):
         super().__init__(options, problem, neck=hidden_layers(options))
         self.domain_head: nn.Linear | None = None
 
-    def update(self, sources: Sources) -> Metrics:
-        batch = sources.pooled()
+    def step(self, batches: list[Batch]) -> Metrics:
+        (batch,) = batches
         f = self.network.features(batch.x)
         metrics = class_loss(self.network.classify(f), batch.y)
         if self.domain_head:

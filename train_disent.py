@@ -21,7 +21,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from batches import Batch, Sources
+from batches import Batch
 from checkpoints import load_network
 from config import Flags, Options
 from engine import fit
@@ -31,7 +31,7 @@ from presets import FINETUNE_DECAY_AT
 from probes import probe_halves
 from runs import Run, Scores, execute
 from search import two_stage_search
-from train_er import ARCHITECTURES, Regularizer
+from train_er import PLAIN, Regularizer
 
 MIXED_WIDTH = 64
 
@@ -68,7 +68,7 @@ class DisEnt(Method):
             problem.require_two_sources(options.method)
         domains = len(problem.domain_sizes)
         self.domain_head = nn.Linear(domain_head_reads, domains) if domain_head_reads else nn.Identity()
-        self.regularizer = Regularizer(options, problem, self.network.invariant_dim, ARCHITECTURES["cnn"])
+        self.regularizer = Regularizer(options, problem, self.network.invariant_dim, PLAIN)
 
     def losses(self, f: Tensor, batch: Batch) -> Metrics:
         raise NotImplementedError
@@ -79,8 +79,8 @@ class DisEnt(Method):
     def parameter_groups(self) -> dict[str, list[dict[str, Any]]]:
         return self.regularizer.parameter_groups(self.own_groups())
 
-    def update(self, sources: Sources) -> Metrics:
-        batch = sources.pooled()
+    def step(self, batches: list[Batch]) -> Metrics:
+        (batch,) = batches
         f = self.network.features(batch.x)  # (B, invariant_dim + domain_dim)
         metrics = self.losses(f, batch)
         terms, spent = self.regularizer.joint_terms(self, f[:, : self.network.invariant_dim], batch)

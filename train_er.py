@@ -42,9 +42,11 @@ FC6_FC7 = Head((4096, 4096), dropout_before=(0, 1))
 THREE_LAYERS = Head((1024, 256), dropout_before=(2,), xavier_gain=0.1)
 # The paper gives no D for its CNN. Against a linear one, F wins by inflating its features until training collapses.
 STEADY_DISCRIMINATOR = Head((128, 64), normalize_input=True)
+PLAIN = Architecture(discriminator=STEADY_DISCRIMINATOR)  # also for every backbone that the paper lacks
+ABOVE_FROZEN = PLAIN._replace(neck=(512,))  # F needs something to learn, or the three methods would be one
 ARCHITECTURES = {
     "mlp": Architecture(neck=(1024, 128), discriminator=Head((128, 64))),
-    "cnn": Architecture(discriminator=STEADY_DISCRIMINATOR),
+    "cnn": PLAIN,
     "alexnet": Architecture((), FC6_FC7, FC6_FC7, FC6_FC7),
     "resnet18": Architecture((), Head(), THREE_LAYERS, THREE_LAYERS),
     "resnet50": Architecture((), Head(), THREE_LAYERS, THREE_LAYERS),
@@ -165,21 +167,21 @@ class EntropyRegularization(Method):
     """The released code's schedule. With a2 = a3 = 0 it is Basic-Adv, and with a1 = 0 too, DeepAll."""
 
     def __init__(self, options: Options, problem: Problem) -> None:
-        heads = ARCHITECTURES[options.backbone]
+        heads = ABOVE_FROZEN if options.frozen else ARCHITECTURES.get(options.backbone, PLAIN)
         super().__init__(options, problem, neck=heads.neck, head=heads.task)
         self.regularizer = Regularizer(options, problem, self.network.invariant_dim, heads)
 
     def parameter_groups(self) -> dict[str, list[dict[str, Any]]]:
         return self.regularizer.parameter_groups([group(self.network.parameters(), self.options.lr)])
 
-    def classify_all_sources(self, sources: Sources) -> tuple[Batch, Tensor, Metrics]:
-        """Eq. 1, on a batch from every source."""
-        batch = sources.from_each(range(self.regularizer.k))
+    def classify_all_sources(self, batch: Batch) -> tuple[Tensor, Metrics]:
+        """Eq. 1."""
         z = self.network.features(batch.x)  # (K * B, width)
-        return batch, z, class_loss(self.network.classify(z), batch.y)
+        return z, class_loss(self.network.classify(z), batch.y)
 
-    def update(self, sources: Sources) -> Metrics:
-        batch, z, metrics = self.classify_all_sources(sources)
+    def step(self, batches: list[Batch]) -> Metrics:
+        (batch,) = batches
+        z, metrics = self.classify_all_sources(batch)
         terms, spent = self.regularizer.joint_terms(self, z, batch)
         self.descend(total(metrics | terms))
         return metrics | terms | spent
@@ -199,28 +201,35 @@ class Algorithm1(EntropyRegularization):
             groups["cross"] = [encoder(options.lr * options.a3)]
         return groups
 
-    def draw(self, sources: Sources, domains: list[int]) -> PerHead:
-        batch = sources.from_each(domains)
-        return in_blocks(self.network.features(batch.x), batch.y, 1)
+    def draw(self, sources: Sources) -> list[Batch]:
+        """From all sources; then for each i, from domain i and from the others."""
+        heads, batches = self.regularizer, super().draw(sources)
+        for i in range(self.k if heads.experts or heads.rivals else 0):
+            batches += [sources.from_each(domains) for domains in ([i], *[heads.others(i)] * bool(heads.experts))]
+        return batches
 
-    def update(self, sources: Sources) -> Metrics:
-        heads, balanced = self.regularizer, self.options.class_weights
-        batch, z, metrics = self.classify_all_sources(sources)
+    def step(self, batches: list[Batch]) -> Metrics:
+        heads, balanced, (batch, *later) = self.regularizer, self.options.class_weights, batches
+        z, metrics = self.classify_all_sources(batch)
         metrics |= heads.adversarial(z, batch.d)
         self.descend(total(metrics))
+
+        def next_features() -> PerHead:
+            fresh = later.pop(0)
+            return in_blocks(self.network.features(fresh.x), fresh.y, 1)
 
         def descend_share(name: str, loss: Tensor, optimizer: str) -> None:
             self.descend(loss / heads.k, optimizer)
             metrics[name] = metrics.get(name, 0) + loss.detach() / heads.k
 
         for i in range(heads.k if heads.experts or heads.rivals else 0):
-            own = self.draw(sources, [i])
+            own = next_features()
             if heads.experts:
                 descend_share("loss_cel_own", own_domain_loss(heads.experts[i], own, balanced), "experts")
             if heads.rivals:
                 descend_share("loss_er", entropy_loss(heads.rivals[i], own, 1.0, balanced), "entropy")
             if heads.experts:
-                others = self.draw(sources, heads.others(i))
+                others = next_features()
                 descend_share("loss_cel_cross", cross_domain_loss(heads.experts[i], others, 1.0, balanced), "cross")
         return metrics
 

@@ -45,7 +45,9 @@ def train(tmp_path, isolated):
         usual = {"method": method, "dataset": str(dataset), "target": "post", "device": "cpu", "out": tmp_path / "runs"}
         usual |= {"cache_dir": isolated / "domaingen", "data_dir": tmp_path / "data"}
         if method in config.NEURAL:
-            usual |= {"batch_size": 8, "precision": "fp32"} | ({} if "epochs" in flags else {"steps": 6})
+            usual |= {"recipe": "paper", "batch_size": 8, "precision": "fp32"} | (
+                {} if "epochs" in flags else {"steps": 6}
+            )
         return cli.train(usual | flags)
 
     return run

@@ -11,6 +11,7 @@ from sklearn.datasets import load_digits
 
 from batches import Batch
 from checkpoints import read
+from config import NEURAL
 from method import Problem
 from presets import resolve
 
@@ -56,7 +57,8 @@ def same_weights(a, b, name="best.pt"):
 
 
 def options_for(method, dataset="folder", side=32, **flags):
-    return resolve({"method": method, "dataset": dataset, "target": "t", **flags}, side)
+    paper = {"recipe": "paper"} if method in NEURAL else {}
+    return resolve({"method": method, "dataset": dataset, "target": "t", **paper, **flags}, side)
 
 
 def float64_method(build, method, domain_sizes=(30, 50, 20), **flags):

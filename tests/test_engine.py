@@ -55,7 +55,7 @@ def test_an_early_peak_is_what_gets_tested(train, clean, monkeypatch):
     scores, seen = iter([40.0, 90.0, 60.0, 89.0]), []
 
     def validate(trainer):
-        seen.append(trainer.weights())
+        seen.append({name: value.clone() for name, value in trainer.network.state_dict().items()})
         return {"val_acc": next(scores), "val_loss": 1.0}
 
     monkeypatch.setattr(engine.Trainer, "validate", validate)

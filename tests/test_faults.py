@@ -16,6 +16,7 @@ PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
 
 def flags(dataset, out, steps=1800):
     small = ["--steps", steps, "--batch-size", 4, "--image-size", 16, "--device", "cpu", "--augment"]
+    small += ["--recipe", "paper"]
     return ["--dataset", dataset, "--target", "post", "--out", out, "--cache-dir", out / "cache", *small]
 
 

@@ -90,7 +90,9 @@ def test_workers_fill_the_gpus(monkeypatch, backbone, expected):
     monkeypatch.setattr(dispatch, "usable_devices", lambda: ["cpu", "cuda:0", "cuda:1"])
     monkeypatch.setattr(dispatch, "usable_cores", lambda: 6)
     monkeypatch.setattr(dispatch, "GIB_PER_SMALL_RUN", 0.1)
-    assert dispatch.plan_slots([{"method": "er", "backbone": backbone}] * 9, None, "auto") == expected
+    assert (
+        dispatch.plan_slots([{"method": "er", "dataset": "demo", "backbone": backbone}] * 9, None, "auto") == expected
+    )
 
 
 def test_run_all_goes_on_past_a_failure_and_then_does_only_what_is_missing(folder, tmp_path):

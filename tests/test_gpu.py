@@ -1,0 +1,64 @@
+"""What only a CUDA device can show."""
+
+import pytest
+import torch
+from helpers import options_for, same_weights
+from test_step import BUILDERS, splits
+
+from batches import Sources
+from graphs import GraphedUpdate, fastest_update
+from method import Problem
+from predict import Predictor
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+CUDA = torch.device("cuda:0")
+
+
+@pytest.fixture(autouse=True)
+def usual_settings_afterwards():
+    yield
+    torch.use_deterministic_algorithms(False)
+    torch.set_float32_matmul_precision("highest")
+
+
+@pytest.mark.parametrize(
+    ("method", "flags"),
+    [
+        *((method, {}) for method in BUILDERS),
+        ("er", {"schedule": "alg1"}),
+        ("er", {"backbone": "resnet18", "augment": True, "image_size": 32}),
+        ("er", {"recipe": "strong"}),
+        ("disent_latent", {"constraint": "er", "recipe": "strong"}),
+    ],
+)
+def test_a_graph_takes_the_steps_that_python_takes(method, flags):
+    options = options_for(method, batch_size=4, precision="fp32", decay_at=(0.5,), **flags)
+
+    def trained(graphed):
+        torch.manual_seed(0)
+        built = BUILDERS[method](options, Problem(("a", "b"), (3, 32, 32), (5, 9, 7)))
+        built.prepare(CUDA)
+        sources, losses = Sources(splits(), options, CUDA), []
+        update = fastest_update(built.train(), sources) if graphed else built.update
+        assert isinstance(update, GraphedUpdate) == graphed
+        for step in range(8):
+            built.anneal(step / 8)
+            losses.append(update(sources)["loss_cls"].item())
+        return losses, built.state_dict()
+
+    with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
+        torch.testing.assert_close(trained(graphed=True), trained(graphed=False), rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "flags", [{"recipe": "paper"}, {"recipe": "strong"}, {"backbone": "resnet18", "weights": "none"}]
+)
+def test_deterministic_runs_repeat_exactly(train, clean, tmp_path, flags):
+    runs = [train(clean, device="cuda", precision="bf16", deterministic=True, out=tmp_path / n, **flags) for n in "ab"]
+    assert same_weights(*runs)
+
+
+def test_a_model_from_the_gpu_predicts_on_the_cpu(train, clean):
+    run = train(clean, device="cuda", precision="bf16", recipe="strong", steps=100)
+    predictions = Predictor(run.folder, "cpu")(clean / "post")
+    assert sum(f"/{p.label}/" in p.path for p in predictions) >= 27
