@@ -4,6 +4,7 @@ import json
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import product
 from statistics import mean, stdev
 from typing import Any
 
@@ -40,6 +41,19 @@ class Setting:
             "frozen": config.get("frozen"),
         }
         return [word for word, applies in shown.items() if applies]
+
+    @property
+    def overrides(self) -> dict[str, Any]:
+        return self.records[0]["overrides"]
+
+    def measured_against(self, other: "Setting") -> str:
+        """What to call `other` if it is this one's baseline: the two must differ in one thing alone."""
+        changed = [key for key, value in self.config.items() if other.config.get(key, value) != value]
+        if changed == ["method"]:
+            return other.method if other.method in PAIRS.get(self.method, ()) else ""
+        if len(changed) == 1 and changed[0] not in other.overrides:  # an ablation, or another backbone
+            return other.label if changed[0] in self.overrides or self.label < other.label else ""
+        return ""
 
     def scores(self, score: str = "test_acc") -> dict[tuple[str, int], float]:
         return {(r["target"], r["seed"]): r[score] for r in self.records if r.result.get(score) is not None}
@@ -98,7 +112,8 @@ class Comparison:
             published_scores(setting.config, record["overrides"], record["n_train"]) for record in setting.records
         ]
         if not all(title for title, _ in claims):
-            return [["  (shortened or off-protocol)", *[""] * len(values)]] * self.is_published
+            meant_as_the_papers = self.is_published and not {"strong", "frozen"} & set(setting.family)
+            return [["  (shortened or off-protocol)", *[""] * len(values)]] * meant_as_the_papers
         title, published = claims[0]
         theirs = [published.get(target) for target, _ in self.columns()]
         gaps = [
@@ -107,18 +122,13 @@ class Comparison:
         return [[f"  paper ({title})", *(f"{paper:.2f}" if paper else "" for paper in theirs)], ["  gap", *gaps]]
 
     def paired_differences(self) -> Grid:
-        """A method meets its baseline only where all the settings that they share are equal."""
         grid = [self.header("difference")]
-        for setting in self.settings:
-            for baseline in self.settings:
-                shared = (set(setting.config) & set(baseline.config)) - {"method"}
-                if baseline.method in PAIRS.get(setting.method, ()) and all(
-                    setting.config[k] == baseline.config[k] for k in shared
-                ):
-                    ours, theirs = setting.scores(), baseline.scores()
-                    differences = {run: ours[run] - theirs[run] for run in ours.keys() & theirs.keys()}
-                    cells = [mean_and_interval(over_targets(differences, covered)) for _, covered in self.columns()]
-                    grid += [[f"{setting.label} minus {baseline.method}", *cells]] if differences else []
+        for setting, baseline in product(self.settings, repeat=2):
+            if name := setting.measured_against(baseline):
+                ours, theirs = setting.scores(), baseline.scores()
+                differences = {run: ours[run] - theirs[run] for run in ours.keys() & theirs.keys()}
+                cells = [mean_and_interval(over_targets(differences, covered)) for _, covered in self.columns()]
+                grid += [[f"{setting.label} minus {name}", *cells]] if differences else []
         return grid
 
     def long_form(self) -> list[dict[str, Any]]:
@@ -146,12 +156,11 @@ def _describe(value: Any) -> str:
 
 def _label(settings: list[Setting]) -> None:
     """The method, what was changed from its preset, and whatever else tells two rows apart."""
-    changed = [setting.records[0]["overrides"] for setting in settings]
-    for setting, overrides in zip(settings, changed, strict=True):
-        pairs = zip(settings, changed, strict=True)
-        twins = [other for other, theirs in pairs if (other.method, theirs) == (setting.method, overrides)]
-        twins = [twin for twin in twins if twin.family == setting.family]
-        keys = {*overrides, *(key for twin in twins for key, v in setting.config.items() if twin.config.get(key) != v)}
+    for setting in settings:
+        kind = (setting.method, setting.family, setting.overrides)
+        twins = [other for other in settings if (other.method, other.family, other.overrides) == kind]
+        unlike = (key for twin in twins for key, value in setting.config.items() if twin.config.get(key) != value)
+        keys = {*setting.overrides, *unlike}
         words = [f"{key}={_describe(value)}" for key, value in setting.config.items() if key in keys]
         words = [*setting.family, *words]
         setting.label = setting.method + (f" ({', '.join(words)})" if words else "")

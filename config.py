@@ -92,6 +92,7 @@ class Options:
     augment: bool = option(False, "random resized crop, flip and colour jitter", NEURAL, **SWITCH)
     freeze_bn: bool = option(False, "keep BatchNorm's statistics as they start", NEURAL, **SWITCH)
     precision: str = option("auto", "auto is bf16 where the hardware has it", NEURAL, choices=("auto", "fp32", "bf16"))
+    compile: bool = option(False, "torch.compile the backbone: for long GPU runs", NEURAL, hashed=False, **SWITCH)
     deterministic: bool = option(False, "repeat exactly on a GPU too, more slowly", NEURAL, hashed=False, **SWITCH)
 
     frozen: bool = option(False, "compute the backbone's features once, and train only above it", NEURAL, **SWITCH)

@@ -77,6 +77,8 @@ class Method(nn.Module):
 
     def prepare(self, device: torch.device) -> None:
         self.to(device)
+        if self.options.compile:
+            self.network.training_pass = torch.compile(self.network.training_pass, dynamic=False)
         shared: dict[str, Any] = {"weight_decay": self.options.weight_decay, "fused": True}
         for name, groups in self.parameter_groups().items():
             groups = [part for whole in groups for part in self._backbone_apart(whole)]

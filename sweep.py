@@ -25,8 +25,8 @@ from suites import FIGURE_1, SUITES, Suite, folder_suite
 def parse_arguments(argv: Sequence[str] | None = None) -> tuple[argparse.Namespace, Flags]:
     """The sweep's own arguments, and the flags for every run."""
     parser = command_parser(__doc__)
-    parser.epilog = "suites:\n" + "\n".join(f"  {name:20}{suite.about}" for name, suite in SUITES.items())
-    parser.epilog += f"\n  {FIGURE_1:20}ER, Figure 1"
+    parser.epilog = "suites:\n" + "\n".join(f"  {name:22}{suite.about}" for name, suite in SUITES.items())
+    parser.epilog += f"\n  {FIGURE_1:22}ER, Figure 1"
     parser.add_argument("suites", nargs="*", metavar="SUITE")
     parser.add_argument("--seeds", "--seed", nargs="+", type=SEED, help="or set SEEDS (default: as many as the paper)")
     parser.add_argument("--targets", "--target", nargs="+", help="or set TARGETS (default: every domain)")
@@ -59,9 +59,9 @@ def default_suites(flags: Flags) -> list[str]:
     for name, suite in SUITES.items():
         has_data = suite.dataset == "demo" or find(suite.dataset, flags.get("data_dir", Options.data_dir))
         obstacle = "no data" if not has_data else "no GPU" if suite.needs_gpu and not on_gpu else None
-        note(f"  {name:20}{suite.about}" + (f". Left out ({obstacle}): bash run_all.sh {name}" if obstacle else ""))
+        note(f"  {name:22}{suite.about}" + (f". Left out ({obstacle}): bash run_all.sh {name}" if obstacle else ""))
         chosen += [] if obstacle else [name]
-    note(f"  {FIGURE_1:20}ER, Figure 1")
+    note(f"  {FIGURE_1:22}ER, Figure 1")
     return chosen
 
 

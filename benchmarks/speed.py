@@ -8,6 +8,7 @@ DATA holds pacs/, MNIST/ and digits4/. FILE is the script of reference timings: 
 import tempfile
 from collections.abc import Iterator
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -28,8 +29,8 @@ def seconds_per_step(run: Measured) -> float:
 
 
 class Bench:
-    def __init__(self, data: Path, baselines: Path | None, scratch: Path) -> None:
-        self.data, self.baselines, self.scratch = data, baselines, scratch
+    def __init__(self, data: Path, baselines: Path | None, scratch: Path, brief: bool) -> None:
+        self.data, self.baselines, self.scratch, self.brief = data, baselines, scratch, brief
         self.machine = python("-m", "benchmarks.reference", "peak").json()
         self.on_gpu = self.machine["device"] == "cuda"
 
@@ -44,9 +45,12 @@ class Bench:
         seconds = next(value for name, value in measured.json().items() if name.startswith("seconds"))
         return {"against": seconds, "against_gb": measured.peak_gb}
 
-    def share_of_peak(self, run: Measured, seconds: float, trained: int, evaluated: int = 0) -> float:
+    def share_of_peak(self, run: Measured, seconds: float, trained: int, evaluated: int = 0) -> Row:
+        if self.brief:
+            return {}
         cost = python("-m", "benchmarks.reference", "flops", run.folder / "best.pt").json()
-        return (trained * cost["training"] + evaluated * cost["forward"]) / seconds / self.machine["gflops"]
+        gflops = (trained * cost["training"] + evaluated * cost["forward"]) / seconds
+        return {"share_of_peak": gflops / self.machine["gflops"]}
 
     def overheads(self, name: str, run: Measured) -> Iterator[Row]:
         timing = run.read("timing.json")
@@ -59,13 +63,21 @@ class Bench:
 
     def resnet(self, backbone: str) -> Iterator[Row]:
         slow = backbone == "resnet50" and not self.on_gpu
-        flags = (*PACS_SOURCES, "--backbone", backbone, "--steps", 50 if self.on_gpu else 3 if slow else 4)
-        deepall = self.train("train_baselines.py", "--method", "deepall", *flags)  # it also fills the cache
+        steps = (200 if backbone == "resnet50" else 400) if self.on_gpu else 3 if slow else 4
+        flags = (
+            *PACS_SOURCES,
+            "--backbone",
+            backbone,
+            "--weights",
+            "none",
+            "--steps",
+            steps,
+        )  # random, as the baseline's
         er = self.train("train_er.py", *flags)
         ours = {"seconds": seconds_per_step(er), "gb": er.peak_gb}
-        share = self.share_of_peak(er, ours["seconds"], 192)
         reference = partial(self.baseline, "er-resnet", "--backbone", backbone, *(["--repeats", 1] if slow else []))
-        yield {"job": f"{backbone}: ER step", **ours, **reference(), "share_of_peak": share}
+        yield {"job": f"{backbone}: ER step", **ours, **reference(), **self.share_of_peak(er, ours["seconds"], 192)}
+        deepall = self.train("train_baselines.py", "--method", "deepall", *flags)
         yield {"job": f"{backbone}: ER step, against one pass", **ours, **reference("--backbone-passes", 1)}
         yield {"job": f"{backbone}: ER step, against our DeepAll", **ours, "against": seconds_per_step(deepall)}
         validation = er.read("timing.json")["seconds"]["validation"]
@@ -73,7 +85,9 @@ class Bench:
         yield from self.overheads(backbone, er)
 
     def cnn(self) -> Iterator[Row]:
-        run = self.train("train_er.py", "--dataset", "rotated_mnist", "--target", 0, "--steps", 400)
+        run = self.train(
+            "train_er.py", "--dataset", "rotated_mnist", "--target", 0, "--steps", 3000 if self.on_gpu else 400
+        )
         seconds = seconds_per_step(run)
         share = self.share_of_peak(run, seconds, 160)
         yield {
@@ -81,24 +95,24 @@ class Bench:
             "seconds": seconds,
             "gb": run.peak_gb,
             **self.baseline("er-cnn"),
-            "share_of_peak": share,
+            **share,
         }
         yield from self.overheads("cnn", run)
 
     def disent(self) -> Iterator[Row]:
-        self.train("train_disent.py", *DIGITS, "--steps", 1)
-        run = self.train("train_disent.py", *DIGITS, "--epochs", 20)
+        epochs = 200 if self.on_gpu else 20
+        run = self.train("train_disent.py", *DIGITS, "--epochs", epochs)
         spent, result = run.read("timing.json")["seconds"], run.read("result.json")
         seconds = (
             seconds_per_step(run) * run.read("timing.json")["steps"] + spent["validation"] + spent["checkpoints"]
-        ) / 20
+        ) / epochs
         share = self.share_of_peak(run, seconds, result["n_train"], result["n_val"])
         yield {
             "job": "disent: epoch",
             "seconds": seconds,
             "gb": run.peak_gb,
             **self.baseline("disent"),
-            "share_of_peak": share,
+            **share,
         }
         yield from self.overheads("disent", run)
 
@@ -172,14 +186,21 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("--baselines", type=Path, help="without it, only this project's side is timed")
     parser.add_argument("--jobs", nargs="+", choices=names, default=names)
+    parser.add_argument("--brief", action="store_true", help="only the first row of each job")
     parser.add_argument("--csv", type=Path, help="written after every row")
     arguments = parser.parse_args()
     columns, rows = ("seconds", "against", "ratio", "gb", "against_gb", "share_of_peak"), []
     with tempfile.TemporaryDirectory() as scratch:
-        bench = Bench(arguments.data.resolve(), arguments.baselines and arguments.baselines.resolve(), Path(scratch))
+        bench = Bench(
+            arguments.data.resolve(),
+            arguments.baselines and arguments.baselines.resolve(),
+            Path(scratch),
+            arguments.brief,
+        )
         print("{device}, {dtype}: matrix products peak at {gflops:.0f} GFLOPS".format(**bench.machine), flush=True)
         for name in arguments.jobs:
-            for row in bench.resnet(name) if name.startswith("resnet") else getattr(bench, name)():
+            measured = bench.resnet(name) if name.startswith("resnet") else getattr(bench, name)()
+            for row in islice(measured, 1 if arguments.brief else None):
                 row |= {"ratio": row["against"] / row["seconds"]} if "against" in row else {}
                 rows.append({"job": row["job"], **{key: f"{row[key]:.3g}" if key in row else "" for key in columns}})
                 print(", ".join(f"{key} {value}" for key, value in rows[-1].items() if value), flush=True)

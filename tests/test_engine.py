@@ -131,6 +131,7 @@ def test_bf16_trains_like_fp32(train, clean):
         ("er", {"augment": True}),
         ("er", {"schedule": "alg1"}),
         ("disent_finetune", {}),
+        ("er", {"recipe": "strong"}),  # the average has begun by the second death
         ("basic_adv", {"backbone": "resnet18", "weights": "none", "image_size": 32}),  # dropout, BatchNorm, momentum
     ],
 )
