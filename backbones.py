@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import max_pool2d
 
 from config import BUILT_IN
 from messages import UserError
@@ -32,7 +33,7 @@ class StemPool(nn.Module):
     """ResNet's max pooling, without keeping its input for the backward pass."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return _StemPool.apply(x)
+        return max_pool2d(x, 3, 2, 1) if torch.compiler.is_compiling() else _StemPool.apply(x)
 
 
 def modern_cnn(channels: int) -> tuple[nn.Module, int]:

@@ -8,6 +8,7 @@ import torch
 from batches import Batch, Sources
 from config import BUILT_IN
 from method import Method, Metrics
+from presets import DINOV2_SMALL
 
 
 class GraphedUpdate:
@@ -46,7 +47,7 @@ class GraphedUpdate:
 
 def fastest_update(method: Method, sources: Sources) -> Callable[[Sources], Metrics]:
     """Some timm models and some deterministic kernels consult the host, which a graph cannot record."""
-    known_kernels = method.options.backbone in BUILT_IN or not sources.are_images
+    known_kernels = method.options.backbone in (*BUILT_IN, DINOV2_SMALL) or not sources.are_images
     if sources.pool.device.type == "cuda" and known_kernels and not method.options.deterministic:
         return GraphedUpdate(method)
     return method.update

@@ -12,7 +12,7 @@ from folders import LAYOUT, fold
 from images import Decoded, decode
 from messages import UserError
 from plotting import contact_sheet, save_figure
-from splits import class_gaps, class_namer, unreadable_files
+from splits import class_gaps, class_namer, in_class_order, unreadable_files, unreadable_message
 from storage import slug
 from tables import as_text
 
@@ -48,7 +48,7 @@ def check(name: str, data_dir: Path, cache_dir: Path, out: Path) -> None:
         for row, spelling in enumerate(domain.classes):
             if row not in decoded[domain.name].errors and domain.splits[row] != "fresh":
                 rows_of[domain.name][name_class(spelling)].append(row)
-    classes = sorted({label for rows in rows_of.values() for label in rows}, key=lambda label: (fold(label), label))
+    classes = in_class_order({label for rows in rows_of.values() for label in rows})
 
     table = [["class", *rows_of]]
     table += [[label, *(str(len(rows.get(label, ()))) for rows in rows_of.values())] for label in classes]
@@ -83,10 +83,7 @@ def check(name: str, data_dir: Path, cache_dir: Path, out: Path) -> None:
         path = out / f"{slug(dataset.name)}-contact-sheet.png"
         print(f"contact sheet: {save_figure(contact_sheet(cells, shown), path)}")
 
-    problems = []
-    if unreadable:
-        remedy = "Replace or remove them, or train with --skip-unreadable."
-        problems.append(f"{len(unreadable)} image(s) cannot be read:{''.join(unreadable)}\n{remedy}")
+    problems = [unreadable_message(unreadable)] if unreadable else []
     if len(classes) < 2:
         problems.append(f"only one class was found. Expected {LAYOUT}.")
     if len(domains) < 2:

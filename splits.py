@@ -123,6 +123,14 @@ def unreadable_files(domains: Iterable[Domain], decoded: Mapping[str, Decoded]) 
     return known, others
 
 
+def unreadable_message(lines: Sequence[str]) -> str:
+    return f"{len(lines)} image(s) cannot be read:{''.join(lines)}\nReplace or remove them, or train with --skip-unreadable."
+
+
+def in_class_order(names: Iterable[str]) -> list[str]:
+    return sorted(names, key=lambda name: (fold(name), name))
+
+
 def class_gaps(present: Mapping[str, set[str]], classes: Sequence[str]) -> list[str]:
     missing = {domain: [name for name in classes if name not in names] for domain, names in present.items()}
     return [f"domain '{domain}' has no images of: {', '.join(names)}" for domain, names in missing.items() if names]
@@ -134,10 +142,7 @@ def load_task(dataset: Dataset, options: Options, sources: Sequence[str]) -> Tas
     decoded = {name: domain.load(options.image_size, options.cache_dir) for name, domain in domains.items()}
     known, unreadable = unreadable_files(domains.values(), decoded)
     if unreadable and not options.skip_unreadable:
-        raise UserError(
-            f"{len(unreadable)} image(s) cannot be read:{''.join(unreadable)}\n"
-            "Replace or remove them, or pass --skip-unreadable."
-        )
+        raise UserError(unreadable_message(unreadable))
     if known or unreadable:
         note(f"note: skipping {len(known + unreadable)} unreadable image(s):{''.join(known + unreadable)}")
 
@@ -150,7 +155,7 @@ def load_task(dataset: Dataset, options: Options, sources: Sequence[str]) -> Tas
         if not len(rows[name][role]):
             raise UserError(f"domain '{name}' has no images to {role} on. Add some, or leave it out with --sources.")
         present[name] = {class_of[domains[name].classes[row]] for row in rows[name][role]}
-    classes = sorted(set().union(*(present[name] for name in sources)), key=lambda name: (fold(name), name))
+    classes = in_class_order(set().union(*(present[name] for name in sources)))
     if len(classes) < 2:
         raise UserError(f"only one class was found in the sources, '{classes[0]}'. Expected {LAYOUT}.")
     for gap in class_gaps(present, classes):

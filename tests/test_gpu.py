@@ -9,6 +9,7 @@ from batches import Sources
 from graphs import GraphedUpdate, fastest_update
 from method import Problem
 from predict import Predictor
+from presets import DINOV2_SMALL
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 CUDA = torch.device("cuda:0")
@@ -28,6 +29,7 @@ def usual_settings_afterwards():
         ("er", {"schedule": "alg1"}),
         ("er", {"backbone": "resnet18", "augment": True, "image_size": 32}),
         ("er", {"recipe": "strong"}),
+        ("er", {"recipe": "strong", "backbone": DINOV2_SMALL, "image_size": 28, "optimizer": "sgd"}),
         ("disent_latent", {"constraint": "er", "recipe": "strong"}),
     ],
 )

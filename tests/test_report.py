@@ -74,6 +74,19 @@ def test_the_published_figures_agree_with_their_published_means():
         assert sum(scores) / len(scores) == pytest.approx(mean, abs=0.11)  # the papers' own rounding and slips
 
 
+def test_an_ablation_meets_the_preset_and_nothing_that_differs_twice():
+    variants = [({}, 90), ({"average": 0.0}, 88), ({"average": 0.0, "lr": 0.5}, 10), ({"backbone": "resnet50"}, 93)]
+    records = [record("er", "photo", 0, score, recipe="strong", **flags) for flags, score in variants]
+    for run in records:
+        del run["overrides"]["recipe"]
+    assert {row[0]: row[3] for row in compare(records)[0].paired_differences()[1:]} == {
+        "er (resnet18, strong) minus er (resnet50, strong)": "-3.00 (n=1)",
+        "er (resnet18, strong, average=0.0) minus er (resnet18, strong)": "-2.00 (n=1)",
+        "er (resnet18, strong, lr=0.5, average=0.0) minus er (resnet18, strong, average=0.0)": "-78.00 (n=1)",
+    }
+    assert not [label for label in rows_of(records) if label.startswith(" ")]  # no paper stands beside them
+
+
 def test_paired_differences_have_students_interval():
     ours, theirs = [91.0, 93.5, 90.25], [90.0, 93.0, 88.0]
     records = [
