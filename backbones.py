@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import max_pool2d
 
 from config import BUILT_IN
 from messages import UserError
@@ -33,17 +32,37 @@ class StemPool(nn.Module):
     """ResNet's max pooling, without keeping its input for the backward pass."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return max_pool2d(x, 3, 2, 1) if torch.compiler.is_compiling() else _StemPool.apply(x)
+        return _StemPool.apply(x)
+
+
+class Magnitude(nn.Module):
+    """In place of the first ReLU: an edge then looks the same whichever of its sides is the dark one."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.abs()
+
+
+class GlobalMax(nn.Module):
+    """Unlike adaptive pooling, it has a deterministic gradient on CUDA."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.amax((2, 3))
 
 
 def modern_cnn(channels: int) -> tuple[nn.Module, int]:
-    """Each image is standardised, then passes five 3x3 convolutions with BatchNorm, and global pooling."""
-    layers: list[nn.Module] = [nn.GroupNorm(1, channels, affine=False)]
-    for width, pooled in ((32, False), (64, True), (64, False), (128, True), (128, False)):
-        layers += [nn.Conv2d(channels, width, 3, padding=1, bias=False), nn.BatchNorm2d(width)]
-        layers += [*[nn.MaxPool2d(2)] * pooled, nn.ReLU(inplace=True)]
-        channels = width
-    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten()), channels
+    """Each image is standardised, then passes five 3x3 convolutions with BatchNorm, and global max pooling."""
+
+    def convolution(n_in: int, n_out: int, shifted: bool = True) -> list[nn.Module]:
+        return [nn.Conv2d(n_in, n_out, 3, padding=1, bias=False), nn.BatchNorm2d(n_out, affine=shifted)]
+
+    return nn.Sequential(
+        nn.GroupNorm(1, channels, affine=False),
+        *convolution(channels, 32, shifted=False), Magnitude(), nn.MaxPool2d(2),
+        *convolution(32, 64), nn.ReLU(inplace=True),
+        *convolution(64, 64), nn.MaxPool2d(2), nn.ReLU(inplace=True),
+        *convolution(64, 128), nn.ReLU(inplace=True),
+        *convolution(128, 128), GlobalMax(), nn.ReLU(),
+    ), 128  # fmt: skip
 
 
 def timm_config(name: str) -> Any:

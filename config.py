@@ -92,15 +92,16 @@ class Options:
     augment: bool = option(False, "random resized crop, flip and colour jitter", NEURAL, **SWITCH)
     freeze_bn: bool = option(False, "keep BatchNorm's statistics as they start", NEURAL, **SWITCH)
     precision: str = option("auto", "auto is bf16 where the hardware has it", NEURAL, choices=("auto", "fp32", "bf16"))
-    compile: bool = option(False, "torch.compile the backbone: for long GPU runs", NEURAL, hashed=False, **SWITCH)
     deterministic: bool = option(False, "repeat exactly on a GPU too, more slowly", NEURAL, hashed=False, **SWITCH)
 
     frozen: bool = option(False, "compute the backbone's features once, and train only above it", NEURAL, **SWITCH)
     head_steps: int = option(0, "steps with the backbone frozen, before the run's own", NEURAL, type=bounded(int, 0))
     backbone_lr_ratio: float = option(1.0, "the backbone's rate, relative to --lr", NEURAL, type=WEIGHT)
     average: float = option(0.0, "average the weights over this last fraction of the run", NEURAL, type=FRACTION)
+    label_smoothing: float = option(0.0, "share of each label that is spread over all classes", NEURAL, type=FRACTION)
     shift_scale: float = option(0.0, "shift by up to this share of the side, and zoom", NEURAL, type=FRACTION)
     random_conv: float = option(0.0, "share of images that pass a random convolution", NEURAL, type=FRACTION)
+    amplitude_mix: float = option(0.0, "share of images whose Fourier amplitudes are mixed", NEURAL, type=FRACTION)
     greyscale: float = option(0.0, "share of images that lose their colour", NEURAL, type=FRACTION)
 
     constraint: str = option("none", "added on the invariant features", DISENT, choices=("none", "adv", "er"))

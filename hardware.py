@@ -13,7 +13,7 @@ from torch import Tensor
 
 from messages import UserError
 
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4  # from glibc's malloc.h
 
 
 def usable_devices() -> list[str]:
@@ -56,7 +56,9 @@ def tune(device: torch.device, bf16: bool, deterministic: bool = False) -> None:
         # Every step would otherwise return its activations to the kernel and fault them back in, page by page.
         libc = ctypes.CDLL(None)
         libc.mallopt(M_MMAP_THRESHOLD, 32 << 20)
-        libc.mallopt(M_TRIM_THRESHOLD, 1 << 30)
+        libc.mallopt(M_TRIM_THRESHOLD, -1 if bf16 else 1 << 30)
+        if bf16:  # activations of half the size leave room to keep the largest too, at 40% more memory
+            libc.mallopt(M_MMAP_MAX, 0)
 
 
 def inference_batch_size(device: torch.device, image_size: int) -> int:

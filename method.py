@@ -77,8 +77,6 @@ class Method(nn.Module):
 
     def prepare(self, device: torch.device) -> None:
         self.to(device)
-        if self.options.compile:
-            self.network.training_pass = torch.compile(self.network.training_pass, dynamic=False)
         shared: dict[str, Any] = {"weight_decay": self.options.weight_decay, "fused": True}
         for name, groups in self.parameter_groups().items():
             groups = [part for whole in groups for part in self._backbone_apart(whole)]
@@ -106,6 +104,11 @@ class Method(nn.Module):
                 parameters["lr"] = parameters["initial_lr"] / decay
         return float(self.optimizers["main"].param_groups[0]["lr"])
 
+    def class_loss(self, logits: Tensor, y: Tensor) -> Metrics:
+        """Eq. 1 of both papers."""
+        loss = cross_entropy(logits, y, label_smoothing=self.options.label_smoothing)
+        return {"loss_cls": loss, "batch_acc": accuracy(logits, y)}
+
     def descend(self, loss: Tensor, optimizer: str = "main") -> None:
         (loss * self.loss_scale).backward()
         self.optimizers[optimizer].step()
@@ -126,8 +129,3 @@ def scale_gradient(z: Tensor, factor: float) -> Tensor:
 
 def accuracy(logits: Tensor, labels: Tensor) -> Tensor:
     return (logits.argmax(-1) == labels).mean(dtype=torch.float32) * 100
-
-
-def class_loss(logits: Tensor, y: Tensor) -> Metrics:
-    """Eq. 1 of both papers."""
-    return {"loss_cls": cross_entropy(logits, y), "batch_acc": accuracy(logits, y)}

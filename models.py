@@ -1,6 +1,6 @@
 """Heads, and the classifier that joins them to a backbone. A `Spec` alone rebuilds a network."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from itertools import pairwise
@@ -96,7 +96,6 @@ class Classifier(nn.Module):
         self.is_image = len(spec.input_shape) == 3
         shape = (spec.input_shape[0], spec.image_size, spec.image_size) if self.is_image else spec.input_shape
         self.backbone, width = build_backbone(spec.backbone, shape)
-        self.training_pass: Callable[[Tensor], Tensor] = self.backbone.__call__  # --compile replaces it
         self.neck = nn.Sequential()
         if spec.neck:
             self.neck = Head(spec.neck[:-1]).build(width, spec.neck[-1] + spec.domain_dim).append(nn.ReLU())
@@ -120,7 +119,7 @@ class Classifier(nn.Module):
         if self.spec.backbone != "mlp":
             x = x.to(memory_format=torch.channels_last)
         with self._autocast(x):
-            return (self.training_pass if self.backbone.training else self.backbone)(x)
+            return self.backbone(x)
 
     def features(self, pixels: Tensor) -> Tensor:
         """F(X), as (N, feature_dim). It runs in bf16 if asked; the heads and losses never do."""

@@ -1,5 +1,8 @@
 """The strong recipe's augmentation, different for each image. It draws on the device, so a CUDA graph can hold it."""
 
+from collections.abc import Callable
+from math import ceil
+
 import torch
 from torch import Tensor
 from torch.nn.functional import conv2d, pad
@@ -13,8 +16,11 @@ def _uniform(x: Tensor, low: float, high: float) -> Tensor:
     return x.new_empty(len(x), 1, 1, 1).uniform_(low, high)
 
 
-def _some(share: float, changed: Tensor, x: Tensor) -> Tensor:
-    return torch.where(_uniform(x, 0, 1) < share, changed, x)
+def _some(share: float, change: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """Changes this share of the images, drawn at random. Their number is fixed, as a CUDA graph needs."""
+    chosen = torch.rand(len(x), device=x.device).argsort()[: ceil(share * len(x))]
+    changed = change(x[chosen])
+    return x.index_copy(0, chosen, changed.expand(-1, *x.shape[1:]))
 
 
 def shift_and_scale(x: Tensor, amount: float) -> Tensor:
@@ -28,25 +34,38 @@ def shift_and_scale(x: Tensor, amount: float) -> Tensor:
     return down @ x @ across.mT
 
 
+def _standardised(x: Tensor) -> Tensor:
+    x = x - x.mean((2, 3), keepdim=True)
+    return x / (x.square().mean((1, 2, 3), keepdim=True).sqrt() + 1e-3)
+
+
 def random_convolution(x: Tensor) -> Tensor:
-    """RandConv (Xu et al., 2021): a random 3x3 filter changes colour and texture, and leaves shapes."""
+    """RandConv (Xu et al., 2021), with a random tone curve after it: colour and texture change, and shapes stay."""
     count, channels = x.shape[:2]
     filters = torch.randn(count * channels, channels, 3, 3, device=x.device, dtype=x.dtype)
     filtered = conv2d(pad(x, [1] * 4, "replicate").flatten(0, 1)[None], filters, groups=count).view_as(x)
-    filtered = filtered - filtered.mean((2, 3), keepdim=True)
-    filtered = filtered * (64 / (filtered.std((1, 2, 3), keepdim=True) + 1e-3)) + 127.5
-    return torch.lerp(x, filtered, _uniform(x, 0, 1))
+    phases = x.new_empty(count, channels, 1, 1).uniform_(0, 2 * torch.pi)
+    toned = torch.addcmul(phases, _standardised(filtered), _uniform(x, 0, 2)).sin_()
+    return torch.lerp(x, _standardised(toned) * 64 + 127.5, _uniform(x, 0, 1))
+
+
+def mix_amplitudes(x: Tensor) -> Tensor:
+    """FACT (Xu et al., 2021): the Fourier amplitudes move toward the last image's. Phases hold shape, and stay."""
+    spectrum = torch.fft.rfft2(x)
+    own = spectrum.abs()
+    mixed = torch.lerp(own, own.roll(1, 0), _uniform(x, 0, 1))
+    return torch.fft.irfft2(spectrum * (mixed / (own + 1e-3)), x.shape[2:])
 
 
 def restyle(pixels: Tensor, options: Options) -> Tensor:
     """(N, C, S, S) pixels on the scale of 0 to 255."""
-    if not (options.shift_scale or options.greyscale or options.random_conv):
-        return pixels
-    x = pixels.float()
-    if options.shift_scale:
-        x = shift_and_scale(x, options.shift_scale)
-    if options.greyscale:
-        x = _some(options.greyscale, grey(x), x)
-    if options.random_conv:
-        x = _some(options.random_conv, random_convolution(x), x)
+    x = shift_and_scale(pixels.float(), options.shift_scale) if options.shift_scale else pixels
+    parts = (
+        (options.amplitude_mix, mix_amplitudes),
+        (options.greyscale, grey),
+        (options.random_conv, random_convolution),
+    )
+    for share, change in parts:
+        if share:
+            x = _some(share, change, x.float())
     return x

@@ -34,7 +34,8 @@ ALPHAS = tuple(
     ALEXNET[2] | {"a1": a1, "a2": float(a2), "a3": float(a3)} if a2 or a3 else ALEXNET[1] | {"a1": a1}
     for a1, a2, a3 in ALPHA_ROWS
 )
-WITHOUT_A_PART: tuple[Flags, ...] = ({"backbone": "cnn"}, {"average": 0.0}, {"shift_scale": 0.0}, {"random_conv": 0.0})
+SMALL_PARTS = ("average", "label_smoothing", "shift_scale", "random_conv", "amplitude_mix")
+WITHOUT_A_PART: tuple[Flags, ...] = ({"backbone": "cnn"}, *({part: 0.0} for part in SMALL_PARTS))
 ABLATION = strong(("deepall", "er", "mlp", "disent_latent")) + tuple(strong()[0] | part for part in WITHOUT_A_PART)
 
 SUITES = {

@@ -18,7 +18,7 @@ from torch import nn
 from batches import Batch
 from config import CLASSICAL, ER_FAMILY, Flags, Options
 from engine import fit
-from method import Method, Metrics, Problem, class_loss, scale_gradient
+from method import Method, Metrics, Problem, scale_gradient
 from runs import Run, execute
 from train_disent import domain_loss, hidden_layers, objective
 from train_er import EntropyRegularization
@@ -36,7 +36,7 @@ class VanillaMLP(Method):
     def step(self, batches: list[Batch]) -> Metrics:
         (batch,) = batches
         f = self.network.features(batch.x)
-        metrics = class_loss(self.network.classify(f), batch.y)
+        metrics = self.class_loss(self.network.classify(f), batch.y)
         if self.domain_head:
             metrics |= domain_loss(self.domain_head(scale_gradient(f, -1.0)), batch.d)
         self.descend(objective(metrics, self.options.alpha))

@@ -25,7 +25,7 @@ from batches import Batch
 from checkpoints import load_network
 from config import Flags, Options
 from engine import fit
-from method import Method, Metrics, Problem, accuracy, class_loss, group
+from method import Method, Metrics, Problem, accuracy, group
 from models import Classifier, Head
 from presets import FINETUNE_DECAY_AT
 from probes import probe_halves
@@ -97,7 +97,7 @@ class Final(DisEnt):
 
     def losses(self, f: Tensor, batch: Batch) -> Metrics:
         domain_logits = self.domain_head(f[:, self.network.invariant_dim :])
-        return class_loss(self.network.classify(f), batch.y) | domain_loss(domain_logits, batch.d)
+        return self.class_loss(self.network.classify(f), batch.y) | domain_loss(domain_logits, batch.d)
 
 
 class Latent(DisEnt):
@@ -111,7 +111,7 @@ class Latent(DisEnt):
         both = swap(f, batch, self.network.invariant_dim, torch.randperm(len(f), device=f.device))
         mixer, relu, class_head = self.network.head
         mixed = relu(mixer(both.x))  # (2B, 64)
-        return class_loss(class_head(mixed), both.y) | domain_loss(self.domain_head(mixed), both.d)
+        return self.class_loss(class_head(mixed), both.y) | domain_loss(self.domain_head(mixed), both.d)
 
 
 class Finetune(DisEnt):
@@ -130,7 +130,7 @@ class Finetune(DisEnt):
         return [group(self.network.head.parameters(), self.options.lr), encoder]
 
     def losses(self, f: Tensor, batch: Batch) -> Metrics:
-        return class_loss(self.network.classify(f), batch.y)
+        return self.class_loss(self.network.classify(f), batch.y)
 
 
 VARIANTS = {"disent_final": Final, "disent_latent": Latent, "disent_finetune": Finetune}

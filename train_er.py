@@ -26,7 +26,7 @@ from torch.nn.functional import cross_entropy
 from batches import Batch, Sources
 from config import Flags, Options
 from engine import fit
-from method import Method, Metrics, Problem, accuracy, class_loss, group, scale_gradient
+from method import Method, Metrics, Problem, accuracy, group, scale_gradient
 from models import Head
 from runs import Run, execute
 
@@ -177,7 +177,7 @@ class EntropyRegularization(Method):
     def classify_all_sources(self, batch: Batch) -> tuple[Tensor, Metrics]:
         """Eq. 1."""
         z = self.network.features(batch.x)  # (K * B, width)
-        return z, class_loss(self.network.classify(z), batch.y)
+        return z, self.class_loss(self.network.classify(z), batch.y)
 
     def step(self, batches: list[Batch]) -> Metrics:
         (batch,) = batches

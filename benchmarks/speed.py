@@ -64,15 +64,8 @@ class Bench:
     def resnet(self, backbone: str) -> Iterator[Row]:
         slow = backbone == "resnet50" and not self.on_gpu
         steps = (200 if backbone == "resnet50" else 400) if self.on_gpu else 3 if slow else 4
-        flags = (
-            *PACS_SOURCES,
-            "--backbone",
-            backbone,
-            "--weights",
-            "none",
-            "--steps",
-            steps,
-        )  # random, as the baseline's
+        steps *= 3 if self.machine["dtype"] == "torch.bfloat16" and not self.on_gpu else 1  # they are that much shorter
+        flags = (*PACS_SOURCES, "--backbone", backbone, "--steps", steps, "--weights", "none")  # as the baseline's
         er = self.train("train_er.py", *flags)
         ours = {"seconds": seconds_per_step(er), "gb": er.peak_gb}
         reference = partial(self.baseline, "er-resnet", "--backbone", backbone, *(["--repeats", 1] if slow else []))
@@ -131,7 +124,8 @@ class Bench:
     def predict(self) -> Iterator[Row]:
         photos = (*PACS_SOURCES[:5], "photo"), self.data / "pacs/images/sketch"
         for backbone, (flags, images) in {"resnet18": photos, "cnn": (DIGITS, self.data / "digits4")}.items():
-            run = self.train("train_baselines.py", "--method", "deepall", *flags, "--steps", 1, "--batch-size", 2)
+            brief = ("--recipe", "paper", "--steps", 1, "--batch-size", 2)
+            run = self.train("train_baselines.py", "--method", "deepall", *flags, *brief)
             ours, plain = (
                 python("predict.py", run.folder, images),
                 python("-m", "benchmarks.reference", "predict", backbone, images),

@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 
 import engine
 import style
+from backbones import modern_cnn
 from checkpoints import load_network, read
 from comparison import compare
 from config import MLP_FAMILY, NEURAL
@@ -183,6 +184,29 @@ def test_each_part_changes_each_image_in_its_own_way(seed, channels, part):
     changed = style.restyle(pixels, options_for("er", **{part: 0.999}))
     assert changed.shape == pixels.shape
     assert len(changed.flatten(1).unique(dim=0)) > 8
+
+
+@given(st.integers(0, 99), st.integers(4, 13))
+def test_mixing_amplitudes_keeps_the_phases(seed, side):
+    torch.manual_seed(seed)
+    x = torch.rand(2, 3, side, side, dtype=torch.float64) * 255
+    before, after = torch.fft.fft2(x), torch.fft.fft2(style.mix_amplitudes(x))
+    torch.testing.assert_close(after.sgn(), before.sgn())
+    assert (after.abs() >= before.abs().amin(0) * 0.99).all() and (after.abs() <= before.abs().amax(0)).all()
+    assert not torch.allclose(after, before)
+
+
+def test_only_the_stated_share_of_a_batch_is_changed():
+    pixels = torch.randint(256, (20, 3, 8, 8), dtype=torch.uint8)
+    changed = style.restyle(pixels, options_for("er", greyscale=0.25))
+    is_changed = (changed != pixels).flatten(1).any(1)
+    assert is_changed.sum() == 5
+    assert torch.equal(changed[is_changed, 0], changed[is_changed, 2])
+
+
+def test_the_small_network_starts_blind_to_brightness_contrast_and_inversion():
+    network, x = modern_cnn(3)[0].eval(), torch.randn(4, 3, 16, 16)
+    torch.testing.assert_close(network(x), network(7 - 3 * x))
 
 
 @pytest.mark.parametrize("level", [0, 255])
