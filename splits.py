@@ -124,7 +124,8 @@ def unreadable_files(domains: Iterable[Domain], decoded: Mapping[str, Decoded]) 
 
 
 def unreadable_message(lines: Sequence[str]) -> str:
-    return f"{len(lines)} image(s) cannot be read:{''.join(lines)}\nReplace or remove them, or train with --skip-unreadable."
+    remedy = "Replace or remove them, or train with --skip-unreadable."
+    return f"{len(lines)} image(s) cannot be read:{''.join(lines)}\n{remedy}"
 
 
 def in_class_order(names: Iterable[str]) -> list[str]:

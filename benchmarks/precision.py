@@ -24,7 +24,7 @@ from tables import as_text
 
 DIGITS = {"dataset": "digits4", "target": "mnist_m"}
 JOBS: dict[str, Flags] = {
-    "cnn": {"method": "er", **DIGITS, "steps": 300},
+    "cnn": {"method": "er", "recipe": "paper", **DIGITS, "steps": 300},
     "mlp": {"method": "disent_latent", **DIGITS, "epochs": 8},
     "resnet18": {"method": "er", "dataset": "pacs", "target": "photo", "image_size": 64, "batch_size": 8, "steps": 150},
 }
