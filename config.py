@@ -95,6 +95,7 @@ class Options:
     deterministic: bool = option(False, "repeat exactly on a GPU too, more slowly", NEURAL, hashed=False, **SWITCH)
 
     frozen: bool = option(False, "compute the backbone's features once, and train only above it", NEURAL, **SWITCH)
+    feature_dropout: float = option(0.0, "share of frozen features that each step drops", NEURAL, type=FRACTION)
     head_steps: int = option(0, "steps with the backbone frozen, before the run's own", NEURAL, type=bounded(int, 0))
     backbone_lr_ratio: float = option(1.0, "the backbone's rate, relative to --lr", NEURAL, type=WEIGHT)
     average: float = option(0.0, "average the weights over this last fraction of the run", NEURAL, type=FRACTION)

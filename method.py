@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import cross_entropy, dropout
 from torch.optim import Optimizer
 
 from batches import Batch, Sources
@@ -67,7 +67,8 @@ class Method(nn.Module):
         return [sources.pooled() if self.pooled else sources.from_each(range(self.k))]
 
     def restyled(self, batch: Batch) -> Batch:
-        return batch._replace(x=restyle(batch.x, self.options)) if batch.x.ndim == 4 else batch
+        x, options = batch.x, self.options
+        return batch._replace(x=restyle(x, options) if x.ndim == 4 else dropout(x, options.feature_dropout))
 
     def learn(self, batches: list[Batch]) -> Metrics:
         return {name: value.detach() for name, value in self.step(list(map(self.restyled, batches))).items()}

@@ -35,7 +35,7 @@ STRONG = dict(lr=1e-3, batch_size=16, average=0.5, label_smoothing=0.1, a1=0.1, 
 STRONG_FROM_SCRATCH = dict(lr=2e-3, steps=2500, shift_scale=0.07, random_conv=0.6, amplitude_mix=0.25)
 STRONG_PRETRAINED = dict(epochs=10, head_steps=500, freeze_bn=True, random_conv=0.3, greyscale=0.1)
 BACKBONE_LR_RATIO = dict(built_in=0.05, timm=0.01)
-FROZEN = dict(epochs=None, steps=1000, augment=False)
+FROZEN = dict(epochs=None, steps=1000, augment=False, feature_dropout=0.5)
 STRONG_POOLED_BATCH = 48
 
 DEMO_ER, DEMO_MLP = dict(steps=300), dict(epochs=40, batch_size=64)
@@ -161,6 +161,8 @@ def check_combination(options: Options) -> None:
         raise UserError("--frozen and --head-steps keep the backbone as it starts, so they need a pretrained one")
     if options.frozen and (unusable := augmenting + ["--head-steps"] * bool(options.head_steps)):
         raise UserError(f"--frozen computes each image's features once, so it cannot have {', '.join(unusable)}")
+    if options.feature_dropout and not (options.frozen or options.dataset == "vlcs_decaf"):
+        raise UserError("--feature-dropout is for features that are computed once: add --frozen")
     if options.method in DISENT:
         for name in ("a1", "a2", "a3"):
             if getattr(options, name) and name not in CONSTRAINTS[options.constraint]:

@@ -13,14 +13,17 @@ from safetensors.torch import load_file, save_file
 import engine
 import style
 from backbones import modern_cnn
+from batches import Batch
 from checkpoints import load_network, read
 from comparison import compare
 from config import MLP_FAMILY, NEURAL
 from frozen import BackboneCache
 from messages import UserError
+from method import Problem
 from predict import Predictor
 from presets import DINOV2_SMALL, resolve
 from records import read_records
+from train_er import EntropyRegularization
 
 VIT, CONVNET = "test_vit.r160_in1k", "test_efficientnet.r160_in1k"  # timm's smallest
 
@@ -70,6 +73,7 @@ def test_a_backbone_without_weights_learns_at_the_full_rate():
         ({"backbone": VIT, "weights": "none", "image_size": 8}, "cannot take --image-size 8"),
         ({"backbone": VIT, "weights": __file__}, "not a timm state dict"),
         ({"backbone": "cnn", "frozen": True}, "need a pretrained one"),
+        ({"feature_dropout": 0.5}, "add --frozen"),
         ({"frozen": True, "random_conv": 0.5}, "cannot have --random-conv"),
     ],
 )
@@ -142,6 +146,14 @@ def test_a_frozen_model_labels_files_as_it_labelled_their_features(train, clean,
     right = [f"/{p.label}/" in p.path for p in Predictor(run.folder, "cpu")(clean / "post")]
     assert 100 * np.mean(right) == pytest.approx(run.result()["test_acc"], abs=1e-3)
     assert np.mean(right) > 0.6
+
+
+def test_training_drops_the_stated_share_of_frozen_features():
+    options = options_for("deepall", dataset="vlcs_decaf", recipe="strong", feature_dropout=0.25)
+    method = EntropyRegularization(options, Problem(("a", "b"), (4096,), (5, 5)))
+    torch.manual_seed(0)
+    x = method.restyled(Batch(torch.ones(8, 4096), None, None)).x
+    assert ((x == 0).float().mean().item(), x.mean().item()) == pytest.approx((0.25, 1), abs=0.02)
 
 
 def test_each_angle_has_features_of_its_own(train, clean, pretrained):
