@@ -103,7 +103,6 @@ class Options:
     shift_scale: float = option(0.0, "shift by up to this share of the side, and zoom", NEURAL, type=FRACTION)
     random_conv: float = option(0.0, "share of images that pass a random convolution", NEURAL, type=FRACTION)
     amplitude_mix: float = option(0.0, "share of images whose Fourier amplitudes are mixed", NEURAL, type=FRACTION)
-    greyscale: float = option(0.0, "share of images that lose their colour", NEURAL, type=FRACTION)
 
     constraint: str = option("none", "added on the invariant features", DISENT, choices=("none", "adv", "er"))
     a1: float = option(0.0, "weight of the domain-adversarial loss", ("basic_adv", "er", *DISENT), type=WEIGHT)

@@ -8,7 +8,7 @@ from messages import UserError, note
 DINOV2_SMALL = "vit_small_patch14_dinov2.lvd142m"
 SMALL_SIDE = 64  # images up to this size get a small network, trained from scratch
 MIN_SIDE = {"cnn": 16, "modern_cnn": 8, "alexnet": 63}
-AUGMENTATIONS = ("augment", "shift_scale", "random_conv", "amplitude_mix", "greyscale")
+AUGMENTATIONS = ("augment", "shift_scale", "random_conv", "amplitude_mix")
 VAL_FRACTION = {"pacs": 0.1, "vlcs": 0.3, "vlcs_decaf": 0.3}
 
 SGD = dict(optimizer="sgd", weight_decay=5e-4, batch_size=64)
@@ -33,8 +33,8 @@ SEARCH_DOMAIN_DIMS, SEARCH_FIRST_ALPHA, SEARCH_ALPHAS = (16, 32, 64, 128), 0.5, 
 # The strong recipe, for every method; docs/strong.md says how it was chosen
 STRONG = dict(lr=1e-3, batch_size=16, average=0.5, label_smoothing=0.1, a1=0.1, a2=0.005, a3=0.01)
 STRONG_FROM_SCRATCH = dict(lr=2e-3, steps=2500, shift_scale=0.07, random_conv=0.6, amplitude_mix=0.25)
-STRONG_PRETRAINED = dict(epochs=10, head_steps=500, freeze_bn=True, random_conv=0.3, greyscale=0.1)
-BACKBONE_LR_RATIO = dict(built_in=0.05, timm=0.01)
+STRONG_PRETRAINED = dict(epochs=10, head_steps=500, freeze_bn=True, random_conv=0.3)
+BACKBONE_LR_RATIO = dict(built_in=0.15, timm=0.01)
 FROZEN = dict(epochs=None, steps=1000, augment=False, feature_dropout=0.5)
 STRONG_POOLED_BATCH = 48
 

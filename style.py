@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import conv2d, pad
 
-from augment import grey, resampling
+from augment import resampling
 from config import Options
 
 
@@ -19,8 +19,7 @@ def _uniform(x: Tensor, low: float, high: float) -> Tensor:
 def _some(share: float, change: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     """Changes this share of the images, drawn at random. Their number is fixed, as a CUDA graph needs."""
     chosen = torch.rand(len(x), device=x.device).argsort()[: ceil(share * len(x))]
-    changed = change(x[chosen])
-    return x.index_copy(0, chosen, changed.expand(-1, *x.shape[1:]))
+    return x.index_copy(0, chosen, change(x[chosen]))
 
 
 def shift_and_scale(x: Tensor, amount: float) -> Tensor:
@@ -60,12 +59,7 @@ def mix_amplitudes(x: Tensor) -> Tensor:
 def restyle(pixels: Tensor, options: Options) -> Tensor:
     """(N, C, S, S) pixels on the scale of 0 to 255."""
     x = shift_and_scale(pixels.float(), options.shift_scale) if options.shift_scale else pixels
-    parts = (
-        (options.amplitude_mix, mix_amplitudes),
-        (options.greyscale, grey),
-        (options.random_conv, random_convolution),
-    )
-    for share, change in parts:
+    for share, change in ((options.amplitude_mix, mix_amplitudes), (options.random_conv, random_convolution)):
         if share:
             x = _some(share, change, x.float())
     return x

@@ -210,10 +210,8 @@ def test_mixing_amplitudes_keeps_the_phases(seed, side):
 
 def test_only_the_stated_share_of_a_batch_is_changed():
     pixels = torch.randint(256, (20, 3, 8, 8), dtype=torch.uint8)
-    changed = style.restyle(pixels, options_for("er", greyscale=0.25))
-    is_changed = (changed != pixels).flatten(1).any(1)
-    assert is_changed.sum() == 5
-    assert torch.equal(changed[is_changed, 0], changed[is_changed, 2])
+    changed = style.restyle(pixels, options_for("er", random_conv=0.25))
+    assert (changed != pixels).flatten(1).any(1).sum() == 5
 
 
 def test_the_small_network_starts_blind_to_brightness_contrast_and_inversion():
