@@ -40,7 +40,7 @@ class NoHostTensors(TorchDispatchMode):
         *((method, {}) for method in BUILDERS),
         ("er", {"schedule": "alg1"}),
         ("er", {"backbone": "resnet18"}),
-        ("er", {"recipe": "strong", "greyscale": 0.5}),
+        ("er", {"recipe": "strong"}),
         ("disent_latent", {"constraint": "er", "backbone": "cnn"}),
     ],
 )
