@@ -34,7 +34,7 @@ SEARCH_DOMAIN_DIMS, SEARCH_FIRST_ALPHA, SEARCH_ALPHAS = (16, 32, 64, 128), 0.5, 
 STRONG = dict(lr=1e-3, batch_size=16, average=0.5, label_smoothing=0.1, a1=0.1, a2=0.005, a3=0.01)
 STRONG_FROM_SCRATCH = dict(lr=2e-3, steps=2500, shift_scale=0.07, random_conv=0.6, amplitude_mix=0.25)
 STRONG_PRETRAINED = dict(epochs=10, head_steps=500, freeze_bn=True, random_conv=0.3)
-BACKBONE_LR_RATIO = dict(built_in=0.15, timm=0.01)
+BACKBONE_LR_RATIO = dict(built_in=0.15, timm=0.004)
 FROZEN = dict(epochs=None, steps=1000, augment=False, feature_dropout=0.5)
 STRONG_POOLED_BATCH = 48
 
