@@ -42,11 +42,13 @@ FC6_FC7 = Head((4096, 4096), dropout_before=(0, 1))
 THREE_LAYERS = Head((1024, 256), dropout_before=(2,), xavier_gain=0.1)
 # The paper gives no D for its CNN. Against a linear one, F wins by inflating its features until training collapses.
 STEADY_DISCRIMINATOR = Head((128, 64), normalize_input=True)
-PLAIN = Architecture(discriminator=STEADY_DISCRIMINATOR)  # also for every backbone that the paper lacks
-ABOVE_FROZEN = PLAIN._replace(neck=(512,))  # F needs something to learn, or the three methods would be one
+PLAIN = Architecture(discriminator=STEADY_DISCRIMINATOR)
+# Above timm's backbones it beats a linear head; above a frozen one, F needs something to learn.
+WITH_HIDDEN_LAYER = PLAIN._replace(neck=(512,))
 ARCHITECTURES = {
     "mlp": Architecture(neck=(1024, 128), discriminator=Head((128, 64))),
     "cnn": PLAIN,
+    "modern_cnn": PLAIN,
     "alexnet": Architecture((), FC6_FC7, FC6_FC7, FC6_FC7),
     "resnet18": Architecture((), Head(), THREE_LAYERS, THREE_LAYERS),
     "resnet50": Architecture((), Head(), THREE_LAYERS, THREE_LAYERS),
@@ -167,7 +169,7 @@ class EntropyRegularization(Method):
     """The released code's schedule. With a2 = a3 = 0 it is Basic-Adv, and with a1 = 0 too, DeepAll."""
 
     def __init__(self, options: Options, problem: Problem) -> None:
-        heads = ABOVE_FROZEN if options.frozen else ARCHITECTURES.get(options.backbone, PLAIN)
+        heads = WITH_HIDDEN_LAYER if options.frozen else ARCHITECTURES.get(options.backbone, WITH_HIDDEN_LAYER)
         super().__init__(options, problem, neck=heads.neck, head=heads.task)
         self.regularizer = Regularizer(options, problem, self.network.invariant_dim, heads)
 

@@ -106,14 +106,16 @@ def test_the_small_recipe_learns(train, clean):
 def test_a_timm_model_predicts_as_timm_would(train, clean, pretrained, name):
     flags = pretrained(name) | {"image_size": 160, "backbone_lr_ratio": 0.0, "head_steps": 2}
     path = pictures(clean)[0]
-    (prediction,) = Predictor(train(clean, "deepall", **flags).folder, "cpu")(path)
+    predictor, seen = Predictor(train(clean, "deepall", **flags).folder, "cpu"), []
+    predictor.network.backbone.register_forward_hook(lambda *given: seen.append(given[2]))
+    predictor(path)
     theirs = timm.create_model(name, checkpoint_path=flags["weights"]).eval()
     theirs.reset_classifier(0)
     prepare = timm.data.create_transform(
         **timm.data.resolve_model_data_config(theirs) | {"crop_pct": 1.0, "interpolation": "bilinear"}
     )
     expected = theirs(prepare(Image.open(path).convert("RGB"))[None])[0].detach()
-    np.testing.assert_allclose(prediction.features, expected, rtol=1e-3, atol=1e-3 * expected.abs().max().item())
+    np.testing.assert_allclose(seen[0][0], expected, rtol=1e-3, atol=1e-3 * expected.abs().max().item())
 
 
 def test_the_backbone_waits_for_the_head_and_then_moves_slowly(train, clean, pretrained):
