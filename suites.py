@@ -34,6 +34,7 @@ ALPHAS = tuple(
     ALEXNET[2] | {"a1": a1, "a2": float(a2), "a3": float(a3)} if a2 or a3 else ALEXNET[1] | {"a1": a1}
     for a1, a2, a3 in ALPHA_ROWS
 )
+FROZEN = strong(("deepall", "er"), frozen=True) + strong(frozen=True, backbone="vit_base_patch14_dinov2.lvd142m")
 SMALL_PARTS = ("average", "label_smoothing", "shift_scale", "random_conv", "amplitude_mix")
 WITHOUT_A_PART: tuple[Flags, ...] = ({"backbone": "cnn"}, *({part: 0.0} for part in SMALL_PARTS))
 ABLATION = strong(("deepall", "er", "mlp", "disent_latent")) + tuple(strong()[0] | part for part in WITHOUT_A_PART)
@@ -64,7 +65,7 @@ SUITES = {
     "strong_digits": Suite("the strong recipe", "digits_dg", strong(), 3),
     "strong_pacs_resnet18": Suite("the strong recipe", "pacs", strong(backbone="resnet18"), 3, needs_gpu=True),
     "strong_pacs": Suite("the strong recipe, from DINOv2-S", "pacs", strong(), 3, needs_gpu=True),
-    "frozen_pacs": Suite("on DINOv2-S's fixed features", "pacs", strong(("deepall", "er"), frozen=True), 3),
+    "frozen_pacs": Suite("on DINOv2's fixed features", "pacs", FROZEN, 3),
     "ablation": Suite(
         "the strong recipe less each part, and with ER and DisEnt", "digits_dg", ABLATION, 3, needs_gpu=True
     ),

@@ -1,5 +1,6 @@
 import os
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -57,9 +58,9 @@ def test_every_published_table_has_a_suite():
     assert {(table.dataset, method) for table in TABLES for method in table.rows} <= covered
 
 
-def test_without_arguments_it_runs_what_it_can_and_names_the_rest(plan, tmp_path):
-    (tmp_path / "data/pacs/images").mkdir(parents=True)
-    assert {job["dataset"] for job in plan()} == {"demo"}
+def test_without_arguments_it_runs_what_it_can_and_names_the_rest(plan, clean, tmp_path):
+    shutil.copytree(clean, tmp_path / "data/pacs/images")
+    assert {(job["dataset"], job.get("frozen")) for job in plan()} == {("demo", None), ("pacs", True)}
     assert "Left out (no data): bash run_all.sh digits_dg" in plan.notes
     assert "Left out (no GPU): bash run_all.sh pacs_resnet18" in plan.notes
 
