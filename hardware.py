@@ -57,7 +57,7 @@ def tune(device: torch.device, bf16: bool, deterministic: bool = False) -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(M_MMAP_THRESHOLD, 32 << 20)
         libc.mallopt(M_TRIM_THRESHOLD, -1 if bf16 else 1 << 30)
-        if bf16:  # activations of half the size leave room to keep the largest too, at 40% more memory
+        if bf16:  # activations of half the size leave room to keep the largest too, at 40 to 70% more memory
             libc.mallopt(M_MMAP_MAX, 0)
 
 
