@@ -109,7 +109,7 @@ def confusion_matrices(shown: Shown) -> Figure:
     classes = shown[0][1]["classes"]
     names, titles = (
         list(map(label, classes)),
-        [f"{label(name)}: {record['test_acc']:.1f}%" for name, record, _ in shown],
+        [f"{record['method']}: {record['test_acc']:.1f}%" for _, record, _ in shown],
     )
     heading = f"Target {label(shown[0][1]['target'])}: the true class (rows) against the predicted one"
     index, columns = {as_cell(name): i for i, name in enumerate(classes)}, min(4, len(shown))
