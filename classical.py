@@ -24,6 +24,7 @@ from models import resized
 from runs import Run, Scores, final_scores, validation_scores
 from splits import Split, count, split_rows
 from storage import write_csv
+from trees import PixelTree
 
 MAX_SVM_IMAGES = 25_000  # the Gram matrix and the kernel take 12 bytes per pair: 7.5 GB
 MAX_VALUES = 1_000_000_000  # training images x features: 4 GB
@@ -62,10 +63,12 @@ def refuse_oversize(dataset: Dataset, options: Options, sources: list[str]) -> N
         )
 
 
-def flatten(pixels: np.ndarray, size: int) -> np.ndarray:
-    """Rows of float32; pixels go to [-1, 1]."""
-    x = resized(torch.from_numpy(pixels).float(), size).flatten(1)
-    return (x.div_(127.5).sub_(1) if pixels.dtype == np.uint8 else x).numpy()
+def flatten(pixels: np.ndarray, options: Options) -> np.ndarray:
+    """Rows of float32, with pixels in [-1, 1]. For AdaBoost they stay uint8, which its trees split faster."""
+    x = resized(torch.from_numpy(pixels).float(), options.image_size).flatten(1)
+    if pixels.dtype != np.uint8:
+        return x.numpy()
+    return (x.round_().byte() if options.method == "adaboost" else x.div_(127.5).sub_(1)).numpy()
 
 
 def kernel_from(dots: np.ndarray, a: np.ndarray, b: np.ndarray, kernel: str, gamma: float) -> np.ndarray:
@@ -124,7 +127,9 @@ def forest_candidates(data: Training) -> Iterator[Candidate]:
 
 def adaboost_candidates(data: Training) -> Iterator[Candidate]:
     """Boosting's first stages are the shorter run."""
-    x, tree = np.asfortranarray(data.x), DecisionTreeClassifier(max_depth=10)
+    are_pixels = data.x.dtype == np.uint8
+    x = data.x if are_pixels else np.asfortranarray(data.x)
+    tree = (PixelTree if are_pixels else DecisionTreeClassifier)(max_depth=10)
     rates = (0.01, 0.1, 1.0) if data.grid else (1.0,)
     boosters = [
         AdaBoostClassifier(tree, n_estimators=100, learning_rate=rate, random_state=data.seed) for rate in rates
@@ -156,7 +161,7 @@ def fit_classical(run: Run) -> Scores:
     if options.grid and not count(data.val):
         raise UserError("--grid needs a validation set: raise --val-fraction, or add images")
     train, val = Pool(data.train, cpu), Pool(data.val, cpu)
-    x, x_val = (flatten(pool.gather(np.arange(len(pool))), options.image_size) for pool in (train, val))
+    x, x_val = (flatten(pool.gather(np.arange(len(pool))), options) for pool in (train, val))
     candidates = CANDIDATES[options.method](Training(x, train.labels, x_val, options.seed, options.grid))
     rows: list[dict[str, Any]] = []
     for candidate in tqdm(candidates, desc=options.method, unit="point"):
@@ -168,7 +173,7 @@ def fit_classical(run: Run) -> Scores:
 
     def predict(*splits: Split) -> np.ndarray:
         batches = Pool(splits, cpu).in_order(PREDICT_BATCH)
-        return np.concatenate([best.predict(flatten(batch.x.numpy(), options.image_size)) for batch in batches])
+        return np.concatenate([best.predict(flatten(batch.x.numpy(), options)) for batch in batches])
 
     scores: Scores = {"val_acc": selected.get("val_acc"), "selected": best.point}
     scores |= final_scores(run, predict)

@@ -44,6 +44,16 @@ def test_early_stages_are_the_shorter_boosting_run(data):
         np.testing.assert_array_equal(on_val, stock.predict(data.x_val))
 
 
+def test_adaboost_on_pixels_is_as_accurate_as_with_stock_trees():
+    pixels, y = (digits().data * 15).astype(np.uint8), digits().target
+    noisy = np.where(np.arange(500) % 5, y[:500], np.random.default_rng(0).integers(10, size=500))
+    [ours], [stock] = (
+        classical.adaboost_candidates(classical.Training(x[:500], noisy, x[500:], seed=0, grid=False))
+        for x in (pixels, pixels.astype(np.float32))
+    )
+    assert (ours.on_val == y[500:]).mean() == pytest.approx((stock.on_val == y[500:]).mean(), abs=0.025)
+
+
 @pytest.mark.parametrize(("method", "points"), [("svm", 16), ("rf", 12), ("adaboost", 9)])
 def test_a_grid_writes_every_point_and_takes_the_best_on_validation(train, clean, method, points):
     run = train(clean, method, grid=True, image_size=8)
