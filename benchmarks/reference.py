@@ -1,4 +1,4 @@
-"""What speed.py measures against, in stock PyTorch. Each job prints one line of JSON."""
+"""What speed.py measures against, in stock PyTorch and scikit-learn. Each job prints one line of JSON."""
 
 import json
 import sys
@@ -61,6 +61,24 @@ def predict(backbone: str, folder: str) -> dict[str, int]:
         return {"images": sum(len(network(x.to(DEVICE)).softmax(1).max(1).indices.tolist()) for x, _ in batches)}
 
 
+def boosting(stages: str, *folders: str) -> dict[str, float]:
+    """AdaBoost's first stages, with our trees and with the stock ones."""
+    import numpy as np
+    from sklearn.ensemble import AdaBoostClassifier
+    from sklearn.tree import DecisionTreeClassifier
+    from torchvision.datasets import ImageFolder
+
+    from trees import PixelTree
+
+    images, y = zip(*(pair for folder in folders for pair in ImageFolder(folder, np.ravel)), strict=True)
+    x, seconds = np.stack(images), {}
+    for name, tree, rows in (("seconds", PixelTree, x), ("against", DecisionTreeClassifier, np.asfortranarray(x, "f"))):
+        start = time.perf_counter()
+        AdaBoostClassifier(tree(max_depth=10), n_estimators=int(stages), random_state=0).fit(rows, y)
+        seconds[name] = (time.perf_counter() - start) / int(stages)
+    return seconds
+
+
 if __name__ == "__main__":
-    jobs: dict[str, Any] = {"peak": peak, "flops": flops, "predict": predict}
+    jobs: dict[str, Any] = {"peak": peak, "flops": flops, "predict": predict, "boosting": boosting}
     print(json.dumps(jobs[sys.argv[1]](*sys.argv[2:])))

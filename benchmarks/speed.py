@@ -115,6 +115,10 @@ class Bench:
             run = self.train("train_baselines.py", "--method", "svm", *DIGITS, cache="svm")
             yield {"job": f"svm: whole command, {state} cache", "seconds": run.seconds, "gb": run.peak_gb, **reference}
 
+    def adaboost(self) -> Iterator[Row]:
+        sources = (self.data / "digits4" / domain / "train" for domain in ("mnist", "rendered", "usps"))
+        yield {"job": "adaboost: one stage", **python("-m", "benchmarks.reference", "boosting", 2, *sources).json()}
+
     def grids(self) -> Iterator[Row]:
         demo = ("--dataset", "demo", "--target", "ink")
         for method, data in (("svm", demo), ("rf", demo), ("adaboost", demo), ("rf", DIGITS)):
@@ -175,7 +179,7 @@ class Bench:
 
 
 def main() -> None:
-    names = ("resnet18", "resnet50", "cnn", "disent", "svm", "predict", "grids", "commands")
+    names = ("resnet18", "resnet50", "cnn", "disent", "svm", "adaboost", "predict", "grids", "commands")
     parser = command_parser(__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("--baselines", type=Path, help="without it, only this project's side is timed")
