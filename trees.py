@@ -50,7 +50,7 @@ def best_cut(x: Tensor, y: Tensor, weights: Tensor, rng: np.random.RandomState) 
     return feature, (int(x[below, feature].max()) + int(x[~below, feature].min())) / 2
 
 
-class PixelTree(ClassifierMixin, BaseEstimator):
+class PixelTree(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     """For rows of uint8, with positive weights."""
 
     def __init__(self, max_depth: int, random_state: int | None = None) -> None:
@@ -61,9 +61,10 @@ class PixelTree(ClassifierMixin, BaseEstimator):
         rng = np.random.RandomState(self.random_state)
 
         def grow(rows: np.ndarray, depth: int) -> Fork | int:
-            node = (torch.from_numpy(values[rows]) for values in (x, indices, sample_weight))
-            if not (cut := depth < self.max_depth and best_cut(*node, rng)):
-                return int(np.bincount(indices[rows], sample_weight[rows]).argmax())
+            labels, weights = torch.from_numpy(indices[rows]), torch.from_numpy(sample_weight[rows])
+            cut = best_cut(torch.from_numpy(x[rows]), labels, weights, rng) if depth < self.max_depth else None
+            if not cut:
+                return int(labels.bincount(weights).argmax())
             below = x[rows, cut[0]] <= cut[1]
             return Fork(*cut, grow(rows[below], depth + 1), grow(rows[~below], depth + 1))
 
