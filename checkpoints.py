@@ -1,51 +1,14 @@
-"""best.pt and last.pt. They hold tensors and plain values only, so loading one runs no code."""
+"""Rebuilds a network from its checkpoint."""
 
-from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
-import torch
-from torch import Tensor
-
-from messages import UserError
+from domaingen.networks.saving import read_checkpoint
 from models import Classifier, Head, Spec
-from storage import FORMAT_VERSION, atomic_write
-
-
-def save(path: Path, network: Classifier, weights: dict[str, Tensor], **extra: Any) -> None:
-    precision = "bf16" if network.bf16 else "fp32"
-    content = {
-        "format_version": FORMAT_VERSION,
-        "spec": asdict(network.spec),
-        "precision": precision,
-        "weights": {name: value.cpu() for name, value in weights.items()},
-    }
-    with atomic_write(path) as file:
-        try:
-            torch.save(content | extra, file)
-        except RuntimeError as error:  # PyTorch hides a full disk behind its own complaint
-            raise error.__context__ or error from None
-
-
-def read(path: Path) -> dict[str, Any]:
-    if not path.is_file():
-        raise UserError(f"there is no checkpoint {path}. The neural methods write best.pt in the run's folder.")
-    with path.open("rb") as file:
-        try:
-            content: dict[str, Any] = torch.load(file, "cpu", weights_only=True)
-            version = content["format_version"]
-        except Exception as error:  # damaged files raise many kinds
-            raise UserError(
-                f"{path} is damaged, or is not a checkpoint of this project. Restore it or train again."
-            ) from error
-    if version > FORMAT_VERSION:
-        raise UserError(f"{path} has format {version}, and this release reads up to {FORMAT_VERSION}. Upgrade it.")
-    return content
 
 
 def load_network(path: Path) -> Classifier:
     """The network in evaluation mode, on the CPU."""
-    content = read(path)
+    content = read_checkpoint(path)
     network = Classifier(Spec(**content["spec"] | {"head": Head(**content["spec"]["head"])}))
     network.load_state_dict(content["weights"])
     network.bf16 = content["precision"] == "bf16"

@@ -1,192 +1,178 @@
-"""Benchmarks and users' folders as named domains.
+"""The benchmarks, and users' folders, as named domains.
 
 python datasets.py check NAME_OR_FOLDER    counts, class gaps, unreadable files, duplicates, a contact sheet
 python datasets.py download NAME           fetch a benchmark into --data-dir
+
+Benchmarks: demo, digits_dg, rotated_mnist, rotated_cifar10, pacs, vlcs, vlcs_decaf
 """
 
-from cli import datasets_main
+from domaingen.cli import add_options, command_parser
+from domaingen.options import Options
 
 if __name__ == "__main__":  # ahead of the slow imports, so that --help answers at once
-    datasets_main(__doc__)
+    parser = command_parser(__doc__)
+    parser.add_argument("action", choices=("check", "download"))
+    parser.add_argument("dataset", metavar="NAME_OR_FOLDER")
+    parser.add_argument("--url", help="download: a zip or tar archive to use instead of the usual links")
+    for place in ("data_dir", "cache_dir", "out"):
+        add_options(parser, [place], default=getattr(Options, place))
+    arguments = parser.parse_args()
 
 import hashlib
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from functools import cache, partial
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from config import BENCHMARKS
-from downloads import ARCHIVES, fetch, find
-from folders import ImageFile, fold, normal, scan
-from images import Decoded, cached, typical_side
-from messages import UserError
-from published import TABLES
-from storage import digest, file_digest
-from synthetic import ANGLES, DEMO_SIDE, demo_domains, rotate
+from domaingen.data.domains import Benchmark, Dataset, hash_rows, image_folder, in_memory
+from domaingen.data.downloads import Download, drive, fetch, open_torchvision
+from domaingen.data.folders import fold, normal, scan
+from domaingen.data.images import Decoded, cached, typical_side
+from domaingen.data.synthetic import ANGLES, DEMO_DOMAINS, DEMO_SIDE, demo_domains, rotated_domains
+from domaingen.errors import UserError, clear_errors
+from domaingen.storage import digest, file_digest
 
-KNOWN_UNREADABLE = ("sketch/dog/n02103406_4068-1.png",)  # in Dassl's copy of PACS
-VLCS_NAMES = {"caltech101": "caltech", "voc2007": "pascal", "sun09": "sun"}
 DECAF_FILES = ("Caltech101", "LabelMe", "SUN09", "VOC2007")
-ROTATED_PER_CLASS = {"rotated_mnist": 100, "rotated_cifar10": 500}
+MNIST_PER_CLASS, CIFAR_PER_CLASS = 100, 500
 
 
-@dataclass(frozen=True)
-class Domain:
-    """One domain as listed; nothing is decoded until `load(image_size, cache_dir)`."""
-
-    name: str
-    classes: Sequence[str]  # of each row
-    splits: Sequence[str | None]  # of each row: train, val, test, fresh, or None where the data does not say
-    load: Callable[[int, Path], Decoded]
-    paths: Sequence[str] = ()
+def read_demo(benchmark: Benchmark, root: Path, seed: int) -> Dataset:
+    domains = {name: in_memory(name, *data) for name, data in demo_domains().items()}
+    return Dataset(benchmark.name, benchmark, domains, DEMO_SIDE)
 
 
-@dataclass(frozen=True)
-class Dataset:
-    name: str
-    domains: dict[str, Domain]
-    side: int | None = None  # where all images are known to have one size
-    shared_images: bool = False  # row i of every domain shows the same base image
-    origin: str = ""  # hash of what a seeded dataset was drawn from
-    aliases: dict[str, str] = field(default_factory=dict)
-
-    def domain_named(self, name: str, flag: str) -> str:
-        matches = [known for known in self.domains if fold(known) == self.aliases.get(fold(name), fold(name))]
-        if name in self.domains or len(matches) == 1:
-            return name if name in self.domains else matches[0]
-        raise UserError(f"{flag}: {self.name} has no domain '{name}'. Choose from: {', '.join(self.domains)}")
-
-    def side_of(self, names: Sequence[str]) -> int:
-        return self.side or typical_side([path for name in names for path in self.domains[name].paths])
-
-
-def open_dataset(name: str, data_dir: Path, seed: int = 0) -> Dataset:
-    """Lists a benchmark or a folder. A benchmark that is missing is downloaded."""
-    if name == "demo":
-        return _demo()
-    if name in ROTATED_PER_CLASS:
-        return _rotated_benchmark(name, data_dir, seed)
-    if name == "vlcs_decaf":
-        return _vlcs_decaf(fetch(name, data_dir))
-    if name in ARCHIVES:
-        return _image_folder(name, fetch(name, data_dir), VLCS_NAMES if name == "vlcs" else None)
-    folder = name.removeprefix("rotated:")
-    root = next((path for path in (Path(folder).expanduser(), data_dir / folder) if folder and path.is_dir()), None)
-    if root is None:
-        raise UserError(f"--dataset: '{folder}' is neither a folder nor one of: {', '.join(BENCHMARKS)}")
-    title = normal(root.resolve().name)
-    return _image_folder(title, root) if folder == name else _rotated_folder(f"rotated_{title}", root, seed)
-
-
-def domain_names(name: str, data_dir: Path, download: bool) -> list[str]:
-    """Without `download`, a missing benchmark answers with its usual names."""
-    if not download and name in BENCHMARKS and name != "demo" and not find(name, data_dir):
-        return sorted(next(table.targets for table in TABLES if table.dataset == name))
-    return list(open_dataset(name, data_dir).domains)
-
-
-def _image_folder(name: str, root: Path, aliases: dict[str, str] | None = None) -> Dataset:
-    files: dict[str, list[ImageFile]] = defaultdict(list)
-    for image in scan(root):
-        domain = image.folders[0]
-        files[domain if aliases is None else aliases.get(fold(domain), fold(domain))].append(image)
-    domains = {}
-    for domain, images in sorted(files.items()):
-        images.sort(key=lambda image: fold(image.folders[1]))  # `Dog` and `dog` take the same place
-        paths = [image.path for image in images]
-        classes, splits = [image.folders[1] for image in images], [image.split for image in images]
-        domains[domain] = Domain(domain, classes, splits, partial(_load_files, paths, root.resolve() / domain), paths)
-    return Dataset(name, domains, aliases=aliases or {})
-
-
-def _load_files(paths: Sequence[str], owner: Path, size: int, cache_dir: Path) -> Decoded:
-    return cached(paths, size, str(owner), cache_dir)
-
-
-def _hash_rows(array: np.ndarray) -> Decoded:
-    return Decoded(array, [hashlib.sha1(row.tobytes(), usedforsecurity=False).hexdigest()[:16] for row in array], {})
-
-
-def _in_memory(name: str, array: np.ndarray, labels: np.ndarray) -> Domain:
-    return Domain(name, [str(label) for label in labels], [None] * len(labels), lambda *_: _hash_rows(array))
-
-
-@cache
-def _demo() -> Dataset:
-    return Dataset("demo", {name: _in_memory(name, *data) for name, data in demo_domains().items()}, DEMO_SIDE)
-
-
-def _vlcs_decaf(root: Path) -> Dataset:
+def read_decaf(benchmark: Benchmark, root: Path, seed: int) -> Dataset:
     from scipy.io import loadmat
 
     domains = {}
     for stem in DECAF_FILES:
-        path, name = root / f"{stem}.mat", VLCS_NAMES.get(fold(stem), fold(stem))
+        path, name = root / f"{stem}.mat", benchmark.aliases.get(fold(stem), fold(stem))
         try:
             table = loadmat(str(path))["data"]
             features, labels = table[:, :4096].astype(np.float32), table[:, 4096].astype(int)
         except Exception as error:  # SciPy raises many kinds
             expected = "a MATLAB file whose 'data' has 4,096 features and a label per row"
             raise UserError(f"cannot read {path} ({error}). Expected {expected}.") from error
-        domains[name] = _in_memory(name, features, labels)
-    return Dataset("vlcs_decaf", dict(sorted(domains.items())), side=1, aliases=VLCS_NAMES)
+        domains[name] = in_memory(name, features, labels)
+    return Dataset(benchmark.name, benchmark, dict(sorted(domains.items())), side=1)
 
 
-def _rotated(
-    name: str, classes: np.ndarray, per_class: int, seed: int, origin: str, side: int,
-    base: Callable[[np.ndarray, int, Path], Decoded],
-) -> Dataset:  # fmt: skip
-    """`per_class` random base images at six angles, and as many others as `fresh` test images."""
-    rng = np.random.RandomState(seed)
-    shuffled = [rng.permutation(np.flatnonzero(classes == label)) for label in np.unique(classes)]
-    chosen = np.concatenate([rows[:per_class] for rows in shuffled])
-    rows = np.concatenate([chosen, *(rows[per_class : 2 * per_class] for rows in shuffled)])
-    splits = [None] * len(chosen) + ["fresh"] * (len(rows) - len(chosen))
-
-    def load(angle: int, size: int, cache_dir: Path) -> Decoded:
-        upright = base(rows, size, cache_dir)
-        return Decoded(rotate(upright.pixels, angle), upright.hashes, upright.errors)
-
-    domains = {str(a): Domain(str(a), classes[rows].tolist(), splits, partial(load, a)) for a in ANGLES}
-    return Dataset(name, domains, side, shared_images=True, origin=origin, aliases={f"m{a}": str(a) for a in ANGLES})
+def read_mnist(benchmark: Benchmark, root: Path, seed: int) -> Dataset:
+    mnist = open_torchvision("MNIST", root.parents[1], root)
+    return rotated_arrays(
+        benchmark, mnist.data.numpy()[:, None], mnist.targets.numpy().astype(str), MNIST_PER_CLASS, seed
+    )
 
 
-def _rotated_benchmark(name: str, data_dir: Path, seed: int) -> Dataset:
-    images, classes, origin = _read_torchvision(name, fetch(name, data_dir))
-    per_class, side = ROTATED_PER_CLASS[name], images.shape[-1]
-    return _rotated(name, classes, per_class, seed, origin, side, lambda rows, *_: _hash_rows(images[rows]))
+def read_cifar10(benchmark: Benchmark, root: Path, seed: int) -> Dataset:
+    cifar = open_torchvision("CIFAR10", root.parent, root)
+    classes = np.array(cifar.classes)[cifar.targets]
+    return rotated_arrays(benchmark, cifar.data.transpose(0, 3, 1, 2), classes, CIFAR_PER_CLASS, seed)
 
 
-@cache
-def _read_torchvision(name: str, folder: Path) -> tuple[np.ndarray, np.ndarray, str]:
-    from torchvision.datasets import CIFAR10, MNIST
-
-    try:
-        if name == "rotated_mnist":
-            mnist = MNIST(folder.parents[1])
-            images, classes = mnist.data.numpy()[:, None], mnist.targets.numpy().astype(str)
-        else:
-            cifar = CIFAR10(folder.parent)
-            images, classes = cifar.data.transpose(0, 3, 1, 2), np.array(cifar.classes)[cifar.targets]
-    except (RuntimeError, AssertionError, ValueError, TypeError) as error:
-        raise UserError(f"{folder} is incomplete or damaged ({error}). Delete it to download it again.") from error
-    return images, classes, hashlib.sha256(images.tobytes() + classes.tobytes()).hexdigest()[:16]
+def rotated_arrays(benchmark: Benchmark, images: np.ndarray, classes: np.ndarray, per_class: int, seed: int) -> Dataset:
+    origin, side = hashlib.sha256(images.tobytes() + classes.tobytes()).hexdigest()[:16], images.shape[-1]
+    return rotated_domains(benchmark, classes, per_class, seed, origin, side, lambda rows, *_: hash_rows(images[rows]))
 
 
-def _rotated_folder(name: str, root: Path, seed: int) -> Dataset:
+def rotated_folder(benchmark: Benchmark, root: Path, seed: int) -> Dataset:
     images = scan(root, depth=1)
     paths, classes = [image.path for image in images], np.array([image.folders[0] for image in images])
     side = typical_side(paths)
 
     def base(rows: np.ndarray, size: int, cache_dir: Path) -> Decoded:
-        whole = _load_files(paths, root.resolve(), min(size, side), cache_dir)
+        whole = cached(paths, str(root.resolve()), min(size, side), cache_dir)
         if whole.errors:
             listed = "".join(f"\n  {paths[row]}: {reason}" for row, reason in whole.errors.items())
             raise UserError(f"remove or replace the unreadable image(s):{listed}")
         return Decoded(whole.pixels[rows], [whole.hashes[row] for row in rows], {})
 
     origin = digest([(image.folders[0], file_digest(Path(image.path))) for image in images])
-    return _rotated(name, classes, ROTATED_PER_CLASS["rotated_cifar10"], seed, origin, side, base)
+    return rotated_domains(benchmark, classes, CIFAR_PER_CLASS, seed, origin, side, base)
+
+
+OWN = Benchmark("", image_folder, traits=("own",))
+ROTATED = Benchmark("", rotated_folder, tuple(map(str, ANGLES)), {f"m{a}": str(a) for a in ANGLES}, traits=("rotated",))
+VLCS = Benchmark(
+    "vlcs", image_folder, ("caltech", "labelme", "pascal", "sun"),
+    aliases={"caltech101": "caltech", "voc2007": "pascal", "sun09": "sun"},
+    download=Download(
+        ("VLCS", "vlcs"), "{CALTECH,LABELME,PASCAL,SUN}/{train,crossval,test}/{class}/images (or DomainBed's layout)",
+        drive("1r0WL5DDqKfSPp9E3tRENwHaXNs1olLZd", "1skwblH1_okBwxWxmRsp9_qi15hyPpxg8"),
+    ),
+    traits=("photos",), backbone="alexnet", val_fraction=0.3, tests_on_val=True,
+)  # fmt: skip
+
+BENCHMARKS = {benchmark.name: benchmark for benchmark in (
+    Benchmark("demo", read_demo, DEMO_DOMAINS, traits=("quick", "own_size")),
+    Benchmark(
+        "digits_dg", image_folder, ("mnist", "mnist_m", "svhn", "syn"),
+        download=Download(
+            ("digits_dg",), "{mnist,mnist_m,svhn,syn}/{train,val}/{class}/images",
+            drive("15V7EsHfCcfbKgsDmzQKj_DfXt_XYp_P7"),
+        ),
+    ),
+    replace(
+        ROTATED, name="rotated_mnist", read=read_mnist, traits=("rotated", "own_size"),
+        download=Download(("MNIST/raw",), "the four unzipped IDX files", torchvision="MNIST"),
+    ),
+    replace(
+        ROTATED, name="rotated_cifar10", read=read_cifar10, backbone="alexnet",
+        download=Download(("cifar-10-batches-py",), "the files of cifar-10-python.tar.gz", torchvision="CIFAR10"),
+    ),
+    Benchmark(
+        "pacs", image_folder, ("art_painting", "cartoon", "photo", "sketch"),
+        download=Download(
+            ("pacs", "PACS", "kfold"), "{art_painting,cartoon,photo,sketch}/{class}/images (or Dassl's layout)",
+            drive("1m4X4fROCCXMO0lRLrr6Zz9Vb3974NWhE", "1JFr8f805nMUelQWWmfnJR3y4_SYoN5Pd"),
+        ),
+        traits=("photos",), backbone="resnet18", val_fraction=0.1,
+        known_unreadable=("sketch/dog/n02103406_4068-1.png",),  # in Dassl's copy
+    ),
+    VLCS,
+    replace(
+        VLCS, name="vlcs_decaf", read=read_decaf, traits=("features",), backbone="mlp",
+        download=Download(("vlcs_decaf",), "{VOC2007,LabelMe,Caltech101,SUN09}.mat"),
+    ),
+)}  # fmt: skip
+
+
+def open_dataset(name: str, data_dir: Path, seed: int = 0) -> Dataset:
+    """Lists a benchmark or a folder. A benchmark that is missing is downloaded."""
+    if benchmark := BENCHMARKS.get(name):
+        return benchmark.read(
+            benchmark, fetch(name, benchmark.download, data_dir) if benchmark.download else data_dir, seed
+        )
+    folder = name.removeprefix("rotated:")
+    root = next((path for path in (Path(folder).expanduser(), data_dir / folder) if folder and path.is_dir()), None)
+    if root is None:
+        raise UserError(f"--dataset: '{folder}' is neither a folder nor one of: {', '.join(BENCHMARKS)}")
+    title = normal(root.resolve().name)
+    own = replace(OWN, name=title) if folder == name else replace(ROTATED, name=f"rotated_{title}")
+    return own.read(own, root, seed)
+
+
+def is_missing(name: str, data_dir: Path) -> bool:
+    """Whether opening it would start a download."""
+    download = BENCHMARKS.get(name, OWN).download
+    return bool(download and not download.find(data_dir))
+
+
+def download_benchmark(name: str, data_dir: Path, url: str | None) -> str:
+    if name not in BENCHMARKS:
+        raise UserError(f"'{name}' is not a benchmark. Choose from: {', '.join(BENCHMARKS)}")
+    if not (download := BENCHMARKS[name].download):
+        return f"{name} is built in: there is nothing to download"
+    if url and download.torchvision:
+        raise UserError(f"--url is for archives of images; torchvision downloads {name}")
+    return f"{name} is in {fetch(name, replace(download, urls=(url,)) if url else download, data_dir)}"
+
+
+if __name__ == "__main__":
+    with clear_errors():
+        if arguments.action == "download":
+            print(download_benchmark(arguments.dataset, arguments.data_dir, arguments.url))
+        else:
+            from domaingen.reports.inspection import check  # slow to import
+
+            check(open_dataset(arguments.dataset, arguments.data_dir), arguments.cache_dir, arguments.out)

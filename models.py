@@ -1,20 +1,96 @@
-"""Heads, and the classifier that joins them to a backbone. A `Spec` alone rebuilds a network."""
+"""Every network that the papers name, and the classifier that a checkpoint rebuilds."""
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
-from typing import Any, Self
+from math import prod
+from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
-from torch.nn.functional import interpolate
-from torch.nn.utils.fusion import fuse_conv_bn_eval
 
-from backbones import build_backbone, timm_config
-from config import BUILT_IN, FROM_SCRATCH
+from domaingen.networks.layers import GlobalMax, Magnitude, StackedLinear, StemPool
+from domaingen.networks.network import Backbone, Network, Shape
+from domaingen.networks.pretrained import load_torchvision
+from domaingen.networks.timm_models import timm_backbone
+from domaingen.networks.winograd import use_winograd
+from domaingen.options import Options
+from domaingen.training.method import Problem
 
-IMAGENET_MEAN, IMAGENET_STD = (123.675, 116.28, 103.53), (58.395, 57.12, 57.375)  # of pixels from 0 to 255
+IMAGENET_MEAN, IMAGENET_STD = (123.675, 116.28, 103.53), (58.395, 57.12, 57.375)
+
+
+def flat(shape: Shape) -> tuple[nn.Module, int]:
+    """For the MLPs, whose layers are all in the neck."""
+    return nn.Flatten(), prod(shape)
+
+
+def mnist_cnn(shape: Shape) -> tuple[nn.Module, int]:
+    """Pooling before the ReLU gives the same values for a quarter of the work."""
+    side = ((shape[-1] - 4) // 2 - 4) // 2
+    return nn.Sequential(
+        nn.Conv2d(shape[0], 32, 5), nn.MaxPool2d(2), nn.ReLU(inplace=True),
+        nn.Conv2d(32, 64, 5), nn.MaxPool2d(2), nn.ReLU(inplace=True),
+        nn.Flatten(), nn.Linear(64 * side * side, 256), nn.ReLU(inplace=True),
+    ), 256  # fmt: skip
+
+
+def modern_cnn(shape: Shape) -> tuple[nn.Module, int]:
+    """Each image is standardised, then passes five 3x3 convolutions with BatchNorm, and global max pooling."""
+
+    def convolution(n_in: int, n_out: int, shifted: bool = True) -> list[nn.Module]:
+        return [nn.Conv2d(n_in, n_out, 3, padding=1, bias=False), nn.BatchNorm2d(n_out, affine=shifted)]
+
+    return nn.Sequential(
+        nn.GroupNorm(1, shape[0], affine=False),
+        *convolution(shape[0], 32, shifted=False), Magnitude(), nn.MaxPool2d(2),
+        *convolution(32, 64), nn.ReLU(inplace=True),
+        *convolution(64, 64), nn.MaxPool2d(2), nn.ReLU(inplace=True),
+        *convolution(64, 128), nn.ReLU(inplace=True),
+        *convolution(128, 128), GlobalMax(), nn.ReLU(),
+    ), 128  # fmt: skip
+
+
+def from_torchvision(name: str) -> Any:
+    from torchvision.models import get_model  # slow to import
+
+    use_winograd(network := get_model(name))
+    return network
+
+
+def alexnet(shape: Shape) -> tuple[nn.Module, int]:
+    """Up to pool5."""
+    network = from_torchvision("alexnet")
+    network.classifier = nn.Identity()
+    if 223 <= shape[-1] <= 254:  # pool5 is 6x6 already, and adaptive pooling has no deterministic CUDA gradient
+        network.avgpool = nn.Identity()
+    return network, 256 * 6 * 6
+
+
+def resnet(name: str, shape: Shape) -> tuple[nn.Module, int]:
+    network = from_torchvision(name)
+    # As in the CNN, the ReLU moves behind the pooling. Nothing then keeps the largest activation: 0.6 GB at 192 images.
+    network.relu, network.maxpool = nn.Identity(), nn.Sequential(StemPool(), nn.ReLU(inplace=True))
+    width, network.fc = network.fc.in_features, nn.Identity()
+    return network, width
+
+
+IMAGENET = partial(Backbone, weights="imagenet", mean=IMAGENET_MEAN, std=IMAGENET_STD, image_size=224)
+RESNET = partial(IMAGENET, size_for_small_images=64)
+ALEXNET_URL = "https://download.pytorch.org/models/alexnet-owt-7be5be79.pth"
+BACKBONES = {backbone.name: backbone for backbone in (
+    Backbone("mlp", flat),
+    Backbone("cnn", mnist_cnn, min_size=16),
+    Backbone("modern_cnn", modern_cnn, min_size=8),
+    IMAGENET("alexnet", alexnet, partial(load_torchvision, ALEXNET_URL), size_for_small_images=224, min_size=63),
+    *(  # torchvision's weights, as the paper used
+        RESNET(name, partial(resnet, name), partial(load_torchvision, f"timm/{name}.tv_in1k"))
+        for name in ("resnet18", "resnet50")
+    ),
+)}  # fmt: skip
+
+
+def find_backbone(name: str) -> Backbone:
+    return BACKBONES.get(name) or timm_backbone(name)
 
 
 @dataclass(frozen=True)
@@ -33,7 +109,9 @@ class Head:
             if self.xavier_gain:
                 nn.init.xavier_uniform_(linear.weight, self.xavier_gain)
                 nn.init.zeros_(linear.bias)
-            layers += [*[nn.Dropout(0.5)] * (i in self.dropout_before), linear, nn.ReLU()]
+            if i in self.dropout_before:
+                layers.append(nn.Dropout(0.5))
+            layers += [linear, nn.ReLU()]
         return nn.Sequential(*layers[:-1])
 
     def build_many(self, count: int, n_in: int, n_out: int) -> nn.Sequential:
@@ -43,19 +121,35 @@ class Head:
         return nn.Sequential(*(StackedLinear(same) if isinstance(same[0], nn.Linear) else same[0] for same in layers))
 
 
-class StackedLinear(nn.Module):
-    def __init__(self, layers: Sequence[nn.Linear]) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.stack([layer.weight.detach().T for layer in layers]))  # (K, in, out)
-        self.bias = nn.Parameter(torch.stack([layer.bias.detach()[None] for layer in layers]))
+class Architecture(NamedTuple):
+    """The layers that Entropy Regularization puts above a backbone."""
 
-    def forward(self, z: Tensor) -> Tensor:
-        return torch.baddbmm(self.bias, z, self.weight)
+    neck: tuple[int, ...] = ()
+    task: Head = Head()  # T
+    discriminator: Head = Head()  # D
+    per_domain: Head = Head()  # each T_i and T'_i
+
+
+FC6_FC7 = Head((4096, 4096), dropout_before=(0, 1))
+THREE_LAYERS = Head((1024, 256), dropout_before=(2,), xavier_gain=0.1)
+# The paper gives no D for its CNN. Against a linear one, F wins by inflating its features until training collapses.
+STEADY_DISCRIMINATOR = Head((128, 64), normalize_input=True)
+PLAIN = Architecture(discriminator=STEADY_DISCRIMINATOR)
+# Above timm's backbones it beats a linear head; above a frozen one, F needs something to learn.
+WITH_HIDDEN_LAYER = PLAIN._replace(neck=(512,))
+ARCHITECTURES = {
+    "mlp": Architecture(neck=(1024, 128), discriminator=Head((128, 64))),
+    "cnn": PLAIN,
+    "modern_cnn": PLAIN,
+    "alexnet": Architecture((), FC6_FC7, FC6_FC7, FC6_FC7),
+    "resnet18": Architecture((), Head(), THREE_LAYERS, THREE_LAYERS),
+    "resnet50": Architecture((), Head(), THREE_LAYERS, THREE_LAYERS),
+}
 
 
 @dataclass(frozen=True)
 class Spec:
-    """pixels -> backbone -> neck -> features -> head -> class logits."""
+    """All that is needed to rebuild a `Classifier`."""
 
     classes: tuple[str, ...]
     input_shape: tuple[int, ...]  # (C, H, W) as decoded, or (D,) for precomputed features
@@ -69,88 +163,29 @@ class Spec:
     head_reads_domain: bool = False
 
 
-def pixel_statistics(backbone: str) -> tuple[tuple[float, ...], tuple[float, ...]]:
-    """The mean and standard deviation by which a backbone expects pixels from 0 to 255 to be normalised."""
-    if backbone in BUILT_IN:
-        return ((127.5,), (127.5,)) if backbone in FROM_SCRATCH else (IMAGENET_MEAN, IMAGENET_STD)
-    config = timm_config(backbone)
-    return tuple(255.0 * value for value in config.mean), tuple(255.0 * value for value in config.std)
+class Classifier(Network):
+    """The feature extractor F and the classifier T."""
 
-
-def resized(x: Tensor, size: int) -> Tensor:
-    """Generated domains are kept at their own size; decoded files and precomputed features pass through."""
-    if x.ndim != 4 or x.shape[-1] == size:
-        return x
-    return interpolate(x, size, mode="bilinear", antialias=x.shape[-1] > size)
-
-
-class Classifier(nn.Module):
-    """The feature extractor F and the classifier T. It takes raw pixels, from 0 to 255, as (N, C, H, W)."""
-
-    scale: Tensor
-    shift: Tensor
+    spec: Spec
 
     def __init__(self, spec: Spec) -> None:
-        super().__init__()
-        self.spec, self.bf16, self.freeze_bn = spec, False, False
-        self.is_image = len(spec.input_shape) == 3
-        shape = (spec.input_shape[0], spec.image_size, spec.image_size) if self.is_image else spec.input_shape
-        self.backbone, width = build_backbone(spec.backbone, shape)
+        super().__init__(spec, find_backbone(spec.backbone))
         self.neck = nn.Sequential()
         if spec.neck:
-            self.neck = Head(spec.neck[:-1]).build(width, spec.neck[-1] + spec.domain_dim).append(nn.ReLU())
-        self.invariant_dim = spec.neck[-1] if spec.neck else width
+            self.neck = Head(spec.neck[:-1]).build(self.backbone_dim, spec.neck[-1] + spec.domain_dim).append(nn.ReLU())
+        self.invariant_dim = spec.neck[-1] if spec.neck else self.backbone_dim
         self.feature_dim = self.invariant_dim + spec.domain_dim
         self.head_reads = self.feature_dim if spec.head_reads_domain else self.invariant_dim
         self.head = spec.head.build(self.head_reads, len(spec.classes))
-        mean, std = (torch.tensor(values).view(-1, *[1] * (len(shape) - 1)) for values in (spec.mean, spec.std))
-        self.register_buffer("scale", 1 / std, persistent=False)
-        self.register_buffer("shift", -mean / std, persistent=False)
-        self.backbone.to(memory_format=torch.channels_last)
-
-    def _autocast(self, x: Tensor) -> AbstractContextManager[Any]:
-        return torch.autocast(x.device.type, torch.bfloat16) if self.bf16 else nullcontext()
-
-    def backbone_output(self, pixels: Tensor) -> Tensor:
-        if self.is_image and pixels.ndim == 2:  # it was computed before: see frozen.py
-            return pixels
-        x = torch.addcmul(self.shift, pixels.to(self.scale.dtype), self.scale)  # grey broadcasts to ImageNet's RGB
-        x = resized(x, self.spec.image_size)
-        if self.spec.backbone != "mlp":
-            x = x.to(memory_format=torch.channels_last)
-        with self._autocast(x):
-            return self.backbone(x)
-
-    def features(self, pixels: Tensor) -> Tensor:
-        """F(X), as (N, feature_dim). It runs in bf16 if asked; the heads and losses never do."""
-        z = self.backbone_output(pixels)
-        with self._autocast(z):
-            return self.neck(z).to(self.scale.dtype)
 
     def classify(self, features: Tensor) -> Tensor:
         return self.head(features[:, : self.head_reads])
 
-    def forward(self, pixels: Tensor) -> Tensor:
-        return self.classify(self.features(pixels))
 
-    def encoder_parameters(self) -> list[nn.Parameter]:
-        return [*self.backbone.parameters(), *self.neck.parameters()]
-
-    def fold_batch_norms(self) -> Self:
-        """For inference only: each BatchNorm goes into the convolution before it, which saves a pass over memory."""
-        if self.spec.backbone not in BUILT_IN:  # timm's norms can hold an activation, or feed the next convolution
-            return self
-        for block in list(self.backbone.eval().modules()):
-            for (first, conv), (second, norm) in pairwise(list(block.named_children())):
-                if isinstance(conv, nn.Conv2d) and isinstance(norm, nn.BatchNorm2d):
-                    block.add_module(first, fuse_conv_bn_eval(conv, norm))
-                    block.add_module(second, nn.Identity())
-        return self
-
-    def train(self, mode: bool = True) -> Self:
-        super().train(mode)
-        if self.freeze_bn:
-            for layer in self.modules():
-                if isinstance(layer, nn.BatchNorm2d):
-                    layer.eval()
-        return self
+def classifier_for(options: Options, problem: Problem, **layers: Any) -> Classifier:
+    """`layers` are the fields of `Spec` that a method chooses."""
+    backbone = find_backbone(options.backbone)
+    mean, std = (backbone.mean, backbone.std) if len(problem.input_shape) == 3 else ((0.0,), (1.0,))
+    return Classifier(
+        Spec(problem.classes, problem.input_shape, options.image_size, mean, std, backbone.name, **layers)
+    )

@@ -3,28 +3,37 @@
 python predict.py runs/RUN/best.pt photo.jpg more_photos/
 """
 
-from cli import predict_main
+from pathlib import Path
+
+from domaingen.cli import add_options, command_parser
+from domaingen.options import COUNT
 
 if __name__ == "__main__":  # ahead of the slow imports, so that --help answers at once
-    predict_main(__doc__)
+    parser = command_parser(__doc__)
+    parser.add_argument("checkpoint", type=Path, help="a run's best.pt, or its folder")
+    parser.add_argument("inputs", type=Path, nargs="+", metavar="IMAGE_OR_FOLDER")
+    parser.add_argument("--top-k", type=COUNT, default=1, help="add label_2, confidence_2 and so on (default: 1)")
+    parser.add_argument("--features", type=Path, metavar="FILE.npy", help="save a row of features per row of CSV")
+    parser.add_argument("--batch-size", type=COUNT, help="(default: by device and image size)")
+    add_options(parser, ["device"], default="auto")
+    arguments = parser.parse_args()
 
 import csv
 import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
 import torch
 
 from checkpoints import load_network
-from folders import walk
-from hardware import has_bf16, inference_batch_size, pick_device, tune, upload
-from images import decode_in_chunks
-from messages import UserError, note
-from storage import as_cell, atomic_write
+from domaingen.data.folders import walk
+from domaingen.data.images import decode_in_chunks
+from domaingen.errors import UserError, clear_errors, note
+from domaingen.hardware import has_bf16, inference_batch_size, pick_device, tune, upload
+from domaingen.storage import as_cell, atomic_write
 
 
 class Prediction(NamedTuple):
@@ -131,3 +140,8 @@ def write_predictions(
     sys.stdout.flush()
     if labelled < len(paths):
         raise UserError(f"{len(paths) - labelled} of {len(paths)} image(s) could not be read; the rest are labelled")
+
+
+if __name__ == "__main__":
+    with clear_errors():
+        write_predictions(**vars(arguments))

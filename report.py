@@ -3,14 +3,25 @@
 python report.py runs
 """
 
-from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from cli import command, command_parser
-from comparison import Comparison, Grid, compare
-from records import read_records, write_records
-from storage import exclusive, slug, write_csv, write_text
-from tables import as_latex, as_markdown, as_text, latex_text, markdown_text
+from domaingen.cli import command_parser
+
+if __name__ == "__main__":  # ahead of the slow imports, so that --help answers at once
+    parser = command_parser(__doc__)
+    parser.add_argument("places", nargs="*", type=Path, metavar="RUNS_DIR", help="or a runs.csv (default: runs)")
+    parser.add_argument("--out", type=Path, help="(default: report, inside the first folder of runs)")
+    parser.add_argument("--no-figures", dest="figures", action="store_false", help="write the tables only")
+    arguments = parser.parse_args()
+
+from collections.abc import Collection, Sequence
+
+import train_baselines as train_baselines  # tables need every method's name and baselines
+from domaingen.errors import clear_errors
+from domaingen.reports.comparison import Comparison, compare
+from domaingen.reports.records import read_records, write_records
+from domaingen.reports.tables import Grid, as_latex, as_markdown, as_text, latex_text, markdown_text
+from domaingen.storage import exclusive, slug, write_csv, write_text
 
 
 def sections(comparison: Comparison) -> dict[str, Grid]:
@@ -50,20 +61,15 @@ def report(places: Sequence[Path], out: Path, figures: bool = True, show: Collec
                 folder.mkdir(exist_ok=True)
                 texts.append(write_tables(comparison, folder))
                 if figures:
-                    from figures import draw_figures  # slow to import
+                    from domaingen.reports.figures import draw_figures  # slow to import
 
                     draw_figures(comparison, folder)
     return "\n\n".join([*texts, f"{len(records)} run(s) in {out / 'runs.csv'}, with the tables beside it"])
 
 
 if __name__ == "__main__":
-    parser = command_parser(__doc__)
-    parser.add_argument("places", nargs="*", type=Path, metavar="RUNS_DIR", help="or a runs.csv (default: runs)")
-    parser.add_argument("--out", type=Path, help="(default: report, inside the first folder of runs)")
-    parser.add_argument("--no-figures", dest="figures", action="store_false", help="write the tables only")
-    arguments = parser.parse_args()
     given = arguments.places or [Path("runs")]
-    with command():
+    with clear_errors():
         print(
             report(given, arguments.out or next(filter(Path.is_dir, given), Path("runs")) / "report", arguments.figures)
         )

@@ -5,7 +5,7 @@ The paper does not publish its distributions. Here x0 is alike in both domains, 
 
 from pathlib import Path
 
-from cli import command, command_parser
+from domaingen.cli import command_parser
 
 if __name__ == "__main__":  # ahead of the slow imports, so that --help answers at once
     parser = command_parser(__doc__)
@@ -18,11 +18,12 @@ from matplotlib.figure import Figure
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from logs import replace_images
+from domaingen.errors import clear_errors
+from domaingen.reports.plotting import new_figure, save_figure
+from domaingen.reports.tables import as_text
+from domaingen.storage import write_csv
+from domaingen.training.logs import replace_images
 from models import Head
-from plotting import new_figure, save_figure
-from storage import write_csv
-from tables import as_text
 
 CLASS_MEANS = torch.tensor([-2.0, 0.0, 2.0])
 SPREAD = torch.tensor([0.8, 0.35])  # of x0 and x1
@@ -98,5 +99,5 @@ def simulate(out: Path) -> str:
 
 
 if __name__ == "__main__":
-    with command():
+    with clear_errors():
         print(simulate(arguments.out))

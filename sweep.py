@@ -8,56 +8,42 @@ bash run_all.sh                                  every suite that this machine h
 bash run_all.sh test                             the tests
 """
 
+from domaingen.sweeps.arguments import parse_arguments
+
+if __name__ == "__main__":  # ahead of the slow imports, so that --help answers at once
+    given = parse_arguments(__doc__)
+
 import argparse
-import os
 import shlex
 import sys
-from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 
-from cli import command, command_parser
-from config import ABOUT, BENCHMARKS, COUNT, METHODS, SEED, Flags, Options, add_options, command_line
-from downloads import find
-from messages import UserError, note
-from suites import FIGURE_1, SUITES, Suite, folder_suite
+from datasets import BENCHMARKS, is_missing, open_dataset
+from domaingen.cli import INSTALLED, command_line, program
+from domaingen.data.domains import Benchmark
+from domaingen.errors import UserError, clear_errors, note
+from domaingen.hardware import pick_device
+from domaingen.options import Flags, Options
+from domaingen.sweeps.local import GIB_PER_SMALL_RUN, GIB_PER_SVM, WHOLE_DEVICE, run_locally
+from domaingen.sweeps.slurm import run_on_slurm, run_slurm_task
+from domaingen.sweeps.suites import FIGURE_1, SUITES, Suite, folder_suite
+from domaingen.training.algorithm import find_method
+from domaingen.training.presets import backbone_of
+from experiment import train
+from models import BACKBONES
+from report import report
+from simulation import simulate
 
-
-def parse_arguments(argv: Sequence[str] | None = None) -> tuple[argparse.Namespace, Flags]:
-    """The sweep's own arguments, and the flags for every run."""
-    parser = command_parser(__doc__)
-    parser.epilog = "suites:\n" + "\n".join(f"  {name:22}{suite.about}" for name, suite in SUITES.items())
-    parser.epilog += f"\n  {FIGURE_1:22}ER, Figure 1"
-    parser.add_argument("suites", nargs="*", metavar="SUITE")
-    parser.add_argument("--seeds", "--seed", nargs="+", type=SEED, help="or set SEEDS (default: as many as the paper)")
-    parser.add_argument("--targets", "--target", nargs="+", help="or set TARGETS (default: every domain)")
-    parser.add_argument("--methods", nargs="+", choices=METHODS, help="run only these")
-    parser.add_argument("--jobs", type=COUNT, help="runs at a time (default: by the cores or GPUs)")
-    parser.add_argument("--dry-run", action="store_true", help="print the commands and stop")
-    parser.add_argument("--slurm", action="store_true", help="run as a Slurm job array; SBATCH_* variables apply")
-    passed_on = [name for name in ABOUT if name not in ("target", "seed")]
-    group = parser.add_argument_group("passed to each run that uses them")
-    add_options(group, passed_on, required=False, default=argparse.SUPPRESS)
-
-    argv = list(sys.argv[1:] if argv is None else argv)
-    arguments = parser.parse_intermixed_args(argv)
-    for name in ("seeds", "targets"):
-        if getattr(arguments, name) is None and (text := os.environ.get(name.upper(), "").strip()):
-            try:
-                words = shlex.split(text)
-            except ValueError as error:
-                parser.error(f"{name.upper()}: {error}. Quote names as in a shell, or use --{name}.")
-            setattr(arguments, name, getattr(parser.parse_args([f"--{name}", *words]), name))
-    return arguments, {name: value for name, value in vars(arguments).items() if name in passed_on}
+THIS_SCRIPT = [sys.executable, "-P", "-m", "domaingen.sweep"] if INSTALLED else [sys.executable, __file__]
 
 
 def default_suites(flags: Flags) -> list[str]:
     """What this machine can run, printed as a plan with the command for each suite left out."""
-    from hardware import pick_device
-
     on_gpu, chosen = pick_device(flags.get("device", "auto")).type != "cpu", [FIGURE_1]
     note("plan:")
     for name, suite in SUITES.items():
-        has_data = suite.dataset == "demo" or find(suite.dataset, flags.get("data_dir", Options.data_dir))
+        has_data = not is_missing(suite.dataset, flags.get("data_dir", Options.data_dir))
         obstacle = "no data" if not has_data else "no GPU" if suite.needs_gpu and not on_gpu else None
         note(f"  {name:22}{suite.about}" + (f". Left out ({obstacle}): bash run_all.sh {name}" if obstacle else ""))
         chosen += [] if obstacle else [name]
@@ -75,10 +61,10 @@ def look_up(name: str) -> Suite:
 
 def list_jobs(suite: Suite, arguments: argparse.Namespace, flags: Flags) -> list[Flags]:
     """Seed by seed, so that a sweep cut short still has whole tables."""
-    from datasets import domain_names
-
     name = flags.get("dataset", suite.dataset)
-    domains = domain_names(name, flags.get("data_dir", Options.data_dir), download=not arguments.dry_run)
+    data_dir = flags.get("data_dir", Options.data_dir)
+    unread = arguments.dry_run and is_missing(name, data_dir)
+    domains = list(BENCHMARKS[name].domains if unread else open_dataset(name, data_dir).domains)
     targets = arguments.targets or [domain for domain in domains if domain not in flags.get("sources", ())]
     rows = [row for row in suite.rows if not arguments.methods or row["method"] in arguments.methods]
     if suite.open_to_any_method:
@@ -89,12 +75,26 @@ def list_jobs(suite: Suite, arguments: argparse.Namespace, flags: Flags) -> list
             rows = rows[:1]
 
     def job(row: Flags, target: str, seed: int) -> Flags:
-        used = {key: value for key, value in flags.items() if row["method"] in ABOUT[key]["methods"]}
+        used = {key: value for key, value in flags.items() if key in find_method(row["method"]).option_names()}
         return {"dataset": name, "target": target, "seed": seed} | row | used
 
     return [
         job(row, target, seed) for seed in arguments.seeds or range(suite.seeds) for row in rows for target in targets
     ]
+
+
+@cache
+def _facts(name: str, data_dir: Path) -> tuple[Benchmark, int]:
+    dataset = open_dataset(name, data_dir)
+    return dataset.benchmark, dataset.side_of(list(dataset.domains))
+
+
+def need_of(job: Flags) -> int:
+    benchmark, side = _facts(job["dataset"], job.get("data_dir", Options.data_dir))
+    backbone = BACKBONES.get(backbone_of(find_method(job["method"]), job, benchmark, side))
+    if not backbone or backbone.load:
+        return WHOLE_DEVICE
+    return GIB_PER_SVM if job["method"] == "svm" and "quick" not in benchmark.traits else GIB_PER_SMALL_RUN
 
 
 def sweep(arguments: argparse.Namespace, flags: Flags) -> None:
@@ -108,31 +108,19 @@ def sweep(arguments: argparse.Namespace, flags: Flags) -> None:
     if suites and not jobs:
         raise UserError("these suites have no runs with those --methods and --sources")
     if arguments.dry_run:
-        print(
-            "\n".join(
-                [
-                    *map(command_line, jobs),
-                    *[f"python simulation.py --out {shlex.quote(str(out))}"] * (FIGURE_1 in names),
-                ]
-            )
-        )
+        figure = [shlex.join([*program("simulation"), "--out", str(out)])] if FIGURE_1 in names else []
+        print("\n".join([*map(command_line, jobs), *figure]))
         return
     if FIGURE_1 in names:
-        from simulation import simulate
-
         print(simulate(out))
     if not jobs:
         return
 
-    from dispatch import run_locally, run_on_slurm
-
     if arguments.slurm:
-        outcomes = run_on_slurm(jobs, out, arguments.jobs)
+        outcomes = run_on_slurm(jobs, out, arguments.jobs, [*THIS_SCRIPT, "--slurm-task"])
     else:
-        outcomes = run_locally(jobs, arguments.jobs, flags.get("device", "auto"))
+        outcomes = run_locally(train, jobs, list(map(need_of, jobs)), arguments.jobs, flags.get("device", "auto"))
     if finished := {outcome.folder for outcome in outcomes if outcome.folder}:
-        from report import report
-
         print(report([out], out / "report", show=finished))
     failures = [f"\n{command_line(job)}\n  {it.error}" for job, it in zip(jobs, outcomes, strict=True) if it.error]
     if failures:
@@ -140,5 +128,7 @@ def sweep(arguments: argparse.Namespace, flags: Flags) -> None:
 
 
 if __name__ == "__main__":
-    with command():
-        sweep(*parse_arguments())
+    with clear_errors():
+        if given[0].slurm_task:
+            run_slurm_task(given[0].slurm_task, train)
+        sweep(*given)

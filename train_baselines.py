@@ -1,64 +1,193 @@
-"""The baselines of both papers, on the same splits and budgets as the methods.
+"""The baselines, on the same splits, networks and budgets as the papers' methods.
 
-Entropy Regularization's:  deepall, basic_adv
-DisEnt's:                  mlp, dann, svm, rf, adaboost
+Entropy Regularization's:    deepall, basic_adv
+DisEnt's:                    mlp, dann, svm, rf, adaboost
+Others, built on deepall:    coral, cdann, groupdro, mixup
 
 python train_baselines.py --dataset digits_dg --target svhn --method svm
 """
 
-from cli import trainer_main
+from domaingen.cli import parse_flags
 
 if __name__ == "__main__":  # ahead of the slow imports, so that --help answers at once
-    trainer_main("train_baselines", __doc__)
+    arguments = parse_flags("train_baselines", __doc__)
 
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
+from typing import ClassVar
 
-from torch import nn
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
 
-from batches import Batch
-from config import CLASSICAL, ER_FAMILY, Flags, Options
-from engine import fit
-from method import Method, Metrics, Problem, scale_gradient
-from runs import Run, execute
-from train_disent import domain_loss, hidden_layers, objective
-from train_er import EntropyRegularization
+from domaingen.data.batches import Sources
+from domaingen.options import Flags, Options
+from domaingen.training.classical import Candidate, Classical, Training
+from domaingen.training.method import Problem, accuracy, scale_gradient
+from experiment import run_trainer
+from train_disent import VanillaMLP
+from train_er import DeepAll
 
-
-class VanillaMLP(Method):
-    """DisEnt's network with no domain features and no domain loss."""
-
-    pooled = True
-
-    def __init__(self, options: Options, problem: Problem) -> None:
-        super().__init__(options, problem, neck=hidden_layers(options))
-        self.domain_head: nn.Linear | None = None
-
-    def step(self, batches: list[Batch]) -> Metrics:
-        (batch,) = batches
-        f = self.network.features(batch.x)
-        metrics = self.class_loss(self.network.classify(f), batch.y)
-        if self.domain_head:
-            metrics |= domain_loss(self.domain_head(scale_gradient(f, -1.0)), batch.d)
-        self.descend(objective(metrics, self.options.alpha))
-        return metrics
+# DeepAll, Basic-Adv and the MLP stand in train_er.py and train_disent.py, whose methods build on them.
 
 
 class DANN(VanillaMLP):
-    """The same, with a domain head on all features behind a gradient reversal (Ganin et al., 2016)."""
+    """A domain head on all features, behind a gradient reversal (Ganin et al., 2016)."""
+
+    name, uses = "dann", ("alpha",)
+
+    @classmethod
+    def adapt(cls, preset: Options, traits: set[str], flags: Flags) -> Options:
+        return replace(super().adapt(preset, traits, flags), alpha=0.05)
 
     def __init__(self, options: Options, problem: Problem) -> None:
         super().__init__(options, problem)
-        problem.require_two_sources("dann")
-        self.domain_head = nn.Linear(self.network.invariant_dim, len(problem.domain_sizes))
+        problem.require_two_sources(self.name)
+        self.domain_head = nn.Linear(self.network.invariant_dim, self.k)
+
+    def step(self, sources: Sources) -> None:
+        x, y, d = self.draw(sources)
+        f = self.network.features(x)
+        l_object = self.class_loss(self.network.classify(f), y)
+        l_domain = self.domain_loss(self.domain_head(scale_gradient(f, -1.0)), d)
+        self.descend(l_object + self.options.alpha * l_domain)
 
 
-# DeepAll and Basic-Adv are ER with the weights of the other terms left at 0.
-NEURAL_BASELINES = {**dict.fromkeys(ER_FAMILY, EntropyRegularization), "mlp": VanillaMLP, "dann": DANN}
+class WithStrength(DeepAll):
+    """DeepAll and one more idea, which compares the sources. --strength is its one setting."""
+
+    uses = (*DeepAll.uses, "strength")
+    strength: ClassVar[float]
+
+    @classmethod
+    def adapt(cls, preset: Options, traits: set[str], flags: Flags) -> Options:
+        return replace(super().adapt(preset, traits, flags), strength=cls.strength)
+
+    def __init__(self, options: Options, problem: Problem) -> None:
+        super().__init__(options, problem)
+        problem.require_two_sources(self.name)
 
 
-def train(flags: Flags) -> Run:
-    if flags["method"] in CLASSICAL:
-        from classical import fit_classical, refuse_oversize  # scikit-learn is slow to import
+class Coral(WithStrength):
+    """Matches the features' means and covariances between each pair of sources (Sun and Saenko, 2016)."""
 
-        return execute(flags, fit_classical, refuse_oversize)
-    return execute(flags, partial(fit, build=NEURAL_BASELINES[flags["method"]]))
+    name, strength = "coral", 1.0
+
+    def step(self, sources: Sources) -> None:
+        x, y, _ = self.draw(sources)
+        z = self.network.features(x)
+        by_source = z.reshape(self.k, -1, z.shape[1])  # (K, B, width)
+        means = by_source.mean(1, keepdim=True)
+        covariances = (by_source - means).mT @ (by_source - means) / max(1, by_source.shape[1] - 1)
+        l_coral = self.log("loss_coral", self.mean_gap(means) + self.mean_gap(covariances))
+        self.descend(self.class_loss(self.network.classify(z), y) + self.options.strength * l_coral)
+
+    def mean_gap(self, statistics: Tensor) -> Tensor:
+        """The squared difference, averaged over entries and pairs of sources. That is twice the sample variance."""
+        return 2 * (statistics - statistics.mean(0)).square().mean() * self.k / (self.k - 1)
+
+
+class CDANN(WithStrength):
+    """An adversary that is told the class, so that F aligns the sources class by class (Li et al., 2018)."""
+
+    name, strength = "cdann", 0.1
+
+    def __init__(self, options: Options, problem: Problem) -> None:
+        super().__init__(options, problem)
+        self.class_codes = nn.Embedding(len(problem.classes), self.network.invariant_dim)
+        self.discriminator = self.heads.discriminator.build(self.network.invariant_dim, self.k)
+
+    def step(self, sources: Sources) -> None:
+        x, y, d = self.draw(sources)
+        z = self.network.features(x)
+        logits = self.discriminator(scale_gradient(z, -self.options.strength) + self.class_codes(y))
+        weights = 1 / (y[:, None] == y).sum(1).to(z.dtype)  # each class of the batch counts the same
+        l_adv = self.log("loss_adv", (weights * cross_entropy(logits, d, reduction="none")).sum() / weights.sum())
+        self.log("discriminator_acc", accuracy(logits, d))
+        self.descend(self.class_loss(self.network.classify(z), y) + l_adv)
+
+
+class GroupDRO(WithStrength):
+    """Shifts weight toward the sources whose loss stays highest (Sagawa et al., 2020, Algorithm 1)."""
+
+    name, strength = "groupdro", 0.01  # the weights' step size
+    log_q: Tensor
+
+    def __init__(self, options: Options, problem: Problem) -> None:
+        super().__init__(options, problem)
+        self.register_buffer("log_q", torch.zeros(self.k))
+
+    def step(self, sources: Sources) -> None:
+        x, y, _ = self.draw(sources)
+        logits = self.network(x)
+        losses = cross_entropy(logits, y, reduction="none", label_smoothing=self.options.label_smoothing)
+        by_source = losses.view(self.k, -1).mean(1)
+        self.log_q.copy_((self.log_q + self.options.strength * by_source.detach()).log_softmax(0))
+        self.descend(self.log("loss_cls", (self.log_q.exp() * by_source).sum()))
+        self.log("batch_acc", accuracy(logits, y))
+
+
+class Mixup(WithStrength):
+    """Blends each image and its label with one from another source (Zhang et al., 2018; Yan et al., 2020)."""
+
+    name, strength = "mixup", 0.2  # the share of a blend is drawn from Beta(strength, strength)
+
+    quantiles: Tensor
+
+    def __init__(self, options: Options, problem: Problem) -> None:
+        from scipy.special import betaincinv  # slow to import
+
+        super().__init__(options, problem)
+        alpha, levels = max(options.strength, 1e-3), (torch.arange(1024) + 0.5) / 1024  # a table suits every device
+        self.register_buffer(
+            "quantiles", torch.tensor(betaincinv(alpha, alpha, levels.numpy())).float(), persistent=False
+        )
+
+    def step(self, sources: Sources) -> None:
+        x, y, _ = self.draw(sources)
+        share, partner = self.draw_blends(len(x), x.device)
+        logits = self.network(torch.lerp(x[partner].to(share), x.to(share), share.view(-1, *[1] * (x.ndim - 1))))
+        loss = partial(cross_entropy, logits, reduction="none", label_smoothing=self.options.label_smoothing)
+        self.descend(self.log("loss_cls", (share * loss(y) + (1 - share) * loss(y[partner])).mean()))
+        self.log("batch_acc", accuracy(logits, torch.where(share > 0.5, y, y[partner])))
+
+    def draw_blends(self, count: int, device: torch.device) -> tuple[Tensor, Tensor]:
+        """For each image, its own share, and the row in the same place of a random other source."""
+        sources_ahead = torch.randint(1, self.k, (count,), device=device)
+        partner = (torch.arange(count, device=device) + sources_ahead * (count // self.k)) % count
+        return self.quantiles[torch.randint(len(self.quantiles), (count,), device=device)], partner
+
+
+class SVM(Classical):
+    name, max_images = "svm", 25_000  # the Gram matrix and the kernel take 12 bytes per pair: 7.5 GB
+
+    @staticmethod
+    def candidates(data: Training) -> Iterator[Candidate]:
+        from domaingen.training.estimators import svm_candidates  # scikit-learn is slow to import
+
+        return svm_candidates(data)
+
+
+class RandomForest(Classical):
+    name = "rf"
+
+    @staticmethod
+    def candidates(data: Training) -> Iterator[Candidate]:
+        from domaingen.training.estimators import forest_candidates
+
+        return forest_candidates(data)
+
+
+class AdaBoost(Classical):
+    name, reads_levels = "adaboost", True
+
+    @staticmethod
+    def candidates(data: Training) -> Iterator[Candidate]:
+        from domaingen.training.estimators import adaboost_candidates
+
+        return adaboost_candidates(data)
+
+
+if __name__ == "__main__":
+    run_trainer(arguments)

@@ -3,10 +3,28 @@
 python train_disent.py --dataset digits_dg --target svhn --variant latent
 """
 
-from cli import trainer_main
+from domaingen.cli import parse_flags
 
 if __name__ == "__main__":  # ahead of the slow imports, so that --help answers at once
-    trainer_main("train_disent", __doc__)
+    arguments = parse_flags("train_disent", __doc__)
+
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+
+from domaingen.data.batches import Batch, Sources
+from domaingen.errors import UserError
+from domaingen.networks.network import Network
+from domaingen.options import Flags, Options
+from domaingen.training.algorithm import Presets
+from domaingen.training.method import Method, Problem, accuracy, group
+from domaingen.training.probes import probe_halves
+from experiment import run_trainer
+from models import PLAIN, Head, classifier_for
+from train_er import Regularizer
 
 # The features f are [invariant | domain-specific]; the paper also calls the first part the object features.
 #   final      512 -> 128 -> [64 | domain_dim], with one head on each part
@@ -14,41 +32,23 @@ if __name__ == "__main__":  # ahead of the slow imports, so that --help answers 
 #   finetune   the latent run's encoder, with a new head on the 128 invariant units
 # A convolutional backbone takes the place of the first layer.
 
-from functools import partial
-from typing import Any
-
-import torch
-from torch import Tensor, nn
-from torch.nn.functional import cross_entropy
-
-from batches import Batch
-from checkpoints import load_network
-from config import Flags, Options
-from engine import fit
-from method import Method, Metrics, Problem, accuracy, group
-from models import Classifier, Head
-from presets import FINETUNE_DECAY_AT
-from probes import probe_halves
-from runs import Run, Scores, execute
-from search import two_stage_search
-from train_er import PLAIN, Regularizer
 
 MIXED_WIDTH = 64
+RELEASED = Options(lr=1e-3, weight_decay=1e-3, batch_size=256, epochs=200, decay_at=(0.5,))
+# Adam at 1e-3 would wipe out pretrained features.
+PRETRAINED = replace(RELEASED, weights="pretrained", augment=True, lr=5e-5, weight_decay=0.0, batch_size=64, epochs=30)
+PRESETS: Presets = (
+    ({"small", "quick"}, replace(RELEASED, epochs=40, batch_size=64)),
+    ({"small"}, RELEASED),
+    ({"quick"}, replace(PRETRAINED, epochs=40)),
+    (set(), PRETRAINED),
+)
+CONSTRAINTS = {"none": (0.0, 0.0, 0.0), "adv": (0.1, 0.0, 0.0), "er": (0.1, 0.005, 0.01)}  # a1, a2, a3
 
 
 def hidden_layers(options: Options) -> tuple[int, ...]:
     """Section 3's three layers."""
     return (512, 128, MIXED_WIDTH) if options.backbone == "mlp" else (128, MIXED_WIDTH)
-
-
-def domain_loss(logits: Tensor, d: Tensor) -> Metrics:
-    """Eq. 2."""
-    return {"loss_dom": cross_entropy(logits, d), "discriminator_acc": accuracy(logits, d)}
-
-
-def objective(metrics: Metrics, alpha: float) -> Tensor:
-    """Eq. 3."""
-    return metrics["loss_cls"].add(metrics["loss_dom"], alpha=alpha) if "loss_dom" in metrics else metrics["loss_cls"]
 
 
 def swap(f: Tensor, batch: Batch, invariant_dim: int, order: Tensor) -> Batch:
@@ -57,20 +57,65 @@ def swap(f: Tensor, batch: Batch, invariant_dim: int, order: Tensor) -> Batch:
     return Batch(torch.cat([f, swapped]), batch.y.repeat(2), torch.cat([batch.d, batch.d[order]]))
 
 
-class DisEnt(Method):
+class VanillaMLP(Method):
+    """The paper's network with no domain features and no domain loss."""
+
+    name, presets, pooled = "mlp", PRESETS, True
+
+    @classmethod
+    def adapt(cls, preset: Options, traits: set[str], flags: Flags) -> Options:
+        return preset if preset.recipe == "paper" else replace(preset, batch_size=48)  # for all sources together
+
+    def build_network(self, problem: Problem) -> Network:
+        return classifier_for(self.options, problem, neck=hidden_layers(self.options))
+
+    def domain_loss(self, logits: Tensor, d: Tensor) -> Tensor:
+        """Eq. 2."""
+        loss = self.log("loss_dom", cross_entropy(logits, d))
+        self.log("discriminator_acc", accuracy(logits, d))
+        return loss
+
+    def step(self, sources: Sources) -> None:
+        x, y, _ = self.draw(sources)
+        self.descend(self.class_loss(self.network(x), y))
+
+
+class DisEnt(VanillaMLP):
     """What the variants share, with the paper's future work: an optional constraint on the invariant part."""
 
-    pooled = True
+    uses: ClassVar[tuple[str, ...]] = (
+        "constraint",
+        "a1",
+        "a2",
+        "a3",
+        "aux_lr_ratio",
+        "class_weights",
+        "alpha",
+        "domain_dim",
+        "search",
+    )
+    measure = staticmethod(probe_halves)
 
-    def __init__(self, options: Options, problem: Problem, domain_head_reads: int, **architecture: Any) -> None:
-        super().__init__(options, problem, domain_dim=options.domain_dim, **architecture)
+    @classmethod
+    def adapt(cls, preset: Options, traits: set[str], flags: Flags) -> Options:
+        a1, a2, a3 = CONSTRAINTS[flags.get("constraint", "none")]
+        for name, weight in (("a1", a1), ("a2", a2), ("a3", a3)):
+            if flags.get(name) and not weight:
+                raise UserError(f"--{name} needs --constraint {'adv or er' if name == 'a1' else 'er'}")
+        return replace(super().adapt(preset, traits, flags), a1=a1, a2=a2, a3=a3)
+
+    def __init__(self, options: Options, problem: Problem, domain_head_reads: int) -> None:
+        super().__init__(options, problem)
         if options.alpha:
             problem.require_two_sources(options.method)
-        domains = len(problem.domain_sizes)
-        self.domain_head = nn.Linear(domain_head_reads, domains) if domain_head_reads else nn.Identity()
-        self.regularizer = Regularizer(options, problem, self.network.invariant_dim, PLAIN)
+        self.domain_head = nn.Linear(domain_head_reads, self.k) if domain_head_reads else nn.Identity()
+        self.regularizer = Regularizer(self, problem, PLAIN)
 
-    def losses(self, f: Tensor, batch: Batch) -> Metrics:
+    def network_with(self, problem: Problem, **layers: Any) -> Network:
+        return classifier_for(self.options, problem, domain_dim=self.options.domain_dim, **layers)
+
+    def losses(self, f: Tensor, batch: Batch) -> tuple[Tensor, Tensor | float]:
+        """Eq. 1 and Eq. 2."""
         raise NotImplementedError
 
     def own_groups(self) -> list[dict[str, Any]]:
@@ -79,77 +124,72 @@ class DisEnt(Method):
     def parameter_groups(self) -> dict[str, list[dict[str, Any]]]:
         return self.regularizer.parameter_groups(self.own_groups())
 
-    def step(self, batches: list[Batch]) -> Metrics:
-        (batch,) = batches
+    def step(self, sources: Sources) -> None:
+        batch = self.draw(sources)
         f = self.network.features(batch.x)  # (B, invariant_dim + domain_dim)
-        metrics = self.losses(f, batch)
-        terms, spent = self.regularizer.joint_terms(self, f[:, : self.network.invariant_dim], batch)
-        constraints = (value for name, value in terms.items() if name.startswith("loss_"))
-        self.descend(sum(constraints, objective(metrics, self.options.alpha)))
-        return terms | spent | metrics
+        l_object, l_domain = self.losses(f, batch)
+        constraints = self.regularizer.joint_terms(self, f[:, : self.network.invariant_dim], batch)
+        self.descend(l_object + self.options.alpha * l_domain + sum(constraints))  # Eq. 3
 
 
 class Final(DisEnt):
     """Section 3.1: each head reads only its own part of the last layer."""
 
-    def __init__(self, options: Options, problem: Problem) -> None:
-        super().__init__(options, problem, options.domain_dim, neck=hidden_layers(options))
+    name = "disent_final"
 
-    def losses(self, f: Tensor, batch: Batch) -> Metrics:
+    def __init__(self, options: Options, problem: Problem) -> None:
+        super().__init__(options, problem, domain_head_reads=options.domain_dim)
+
+    def build_network(self, problem: Problem) -> Network:
+        return self.network_with(problem, neck=hidden_layers(self.options))
+
+    def losses(self, f: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         domain_logits = self.domain_head(f[:, self.network.invariant_dim :])
-        return self.class_loss(self.network.classify(f), batch.y) | domain_loss(domain_logits, batch.d)
+        return self.class_loss(self.network.classify(f), batch.y), self.domain_loss(domain_logits, batch.d)
 
 
 class Latent(DisEnt):
     """Section 3.2: original and swapped features pass through one more layer, and both heads read all of it."""
 
-    def __init__(self, options: Options, problem: Problem) -> None:
-        neck, head = hidden_layers(options)[:-1], Head((MIXED_WIDTH,))
-        super().__init__(options, problem, MIXED_WIDTH, neck=neck, head=head, head_reads_domain=True)
+    name = "disent_latent"
 
-    def losses(self, f: Tensor, batch: Batch) -> Metrics:
+    def __init__(self, options: Options, problem: Problem) -> None:
+        super().__init__(options, problem, domain_head_reads=MIXED_WIDTH)
+
+    def build_network(self, problem: Problem) -> Network:
+        neck = hidden_layers(self.options)[:-1]
+        return self.network_with(problem, neck=neck, head=Head((MIXED_WIDTH,)), head_reads_domain=True)
+
+    def losses(self, f: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         both = swap(f, batch, self.network.invariant_dim, torch.randperm(len(f), device=f.device))
         mixer, relu, class_head = self.network.head
         mixed = relu(mixer(both.x))  # (2B, 64)
-        return self.class_loss(class_head(mixed), both.y) | domain_loss(self.domain_head(mixed), both.d)
+        return self.class_loss(class_head(mixed), both.y), self.domain_loss(self.domain_head(mixed), both.d)
 
 
 class Finetune(DisEnt):
     """Section 3.3: a new class head on the invariant part, with the encoder slow or frozen."""
 
+    name, uses, starts_from = "disent_finetune", (*DisEnt.uses, "encoder_lr"), Latent.name
+
     def __init__(self, options: Options, problem: Problem) -> None:
-        super().__init__(options, problem, domain_head_reads=0, neck=hidden_layers(options)[:-1])
-        self.decay_at = FINETUNE_DECAY_AT
+        super().__init__(options, problem, domain_head_reads=0)
+        self.decay_at = (0.25, 0.5, 0.75)
         if not options.encoder_lr:
             self.network.freeze_bn = True
             for parameter in self.network.encoder_parameters():
                 parameter.requires_grad_(False)
 
+    def build_network(self, problem: Problem) -> Network:
+        return self.network_with(problem, neck=hidden_layers(self.options)[:-1])
+
     def own_groups(self) -> list[dict[str, Any]]:
         encoder = group(self.network.encoder_parameters(), self.options.encoder_lr)
         return [group(self.network.head.parameters(), self.options.lr), encoder]
 
-    def losses(self, f: Tensor, batch: Batch) -> Metrics:
-        return self.class_loss(self.network.classify(f), batch.y)
+    def losses(self, f: Tensor, batch: Batch) -> tuple[Tensor, float]:
+        return self.class_loss(self.network.classify(f), batch.y), 0.0
 
 
-VARIANTS = {"disent_final": Final, "disent_latent": Latent, "disent_finetune": Finetune}
-
-
-def fit_variant(flags: Flags, run: Run) -> Scores:
-    if run.options.method != "disent_finetune":
-        return fit(run, VARIANTS[run.options.method], measure=probe_halves)
-    latent = train({name: value for name, value in flags.items() if name != "encoder_lr"} | {"method": "disent_latent"})
-
-    def take_encoder(network: Classifier) -> None:
-        trained = load_network(latent.folder / "best.pt")
-        network.backbone.load_state_dict(trained.backbone.state_dict())
-        network.neck.load_state_dict(trained.neck.state_dict())
-
-    return fit(run, Finetune, take_encoder, probe_halves)
-
-
-def train(flags: Flags) -> Run:
-    if flags.get("search"):
-        return two_stage_search(flags | {"search": False}, train)
-    return execute(flags, partial(fit_variant, flags))
+if __name__ == "__main__":
+    run_trainer(arguments)

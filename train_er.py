@@ -3,56 +3,48 @@
 python train_er.py --dataset pacs --target photo
 """
 
-from cli import trainer_main
+from domaingen.cli import parse_flags
 
 if __name__ == "__main__":  # ahead of the slow imports, so that --help answers at once
-    trainer_main("train_er", __doc__)
+    arguments = parse_flags("train_er", __doc__)
 
-# The paper's symbols:
-#   F     network.features   the feature extractor
-#   T     network.head       the classifier
-#   D     discriminator      tells the K source domains apart; F opposes it
-#   T'_i  rivals             classify domain i; F opposes them
-#   T_i   experts            learn on domain i; F helps them on the other domains
-# As in the released code, a1, a2 and a3 scale only the gradient that reaches F, and sums over domains are means.
-
+from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from batches import Batch, Sources
-from config import Flags, Options
-from engine import fit
-from method import Method, Metrics, Problem, accuracy, group, scale_gradient
-from models import Head
-from runs import Run, execute
+from domaingen.data.batches import Batch, Sources
+from domaingen.data.domains import Benchmark
+from domaingen.networks.network import Network
+from domaingen.options import Flags, Options
+from domaingen.training.algorithm import Presets
+from domaingen.training.method import Method, Problem, accuracy, group, scale_gradient
+from experiment import run_trainer
+from models import ARCHITECTURES, WITH_HIDDEN_LAYER, Architecture, classifier_for
 
+# The paper's symbols:
+#   F     network.features   the feature extractor
+#   T     network.classify   the classifier
+#   D     discriminator      tells the K source domains apart; F opposes it
+#   T'_i  rivals             classify domain i; F opposes them
+#   T_i   experts            learn on domain i; F helps them on the other domains
+# As in the released code, a1, a2 and a3 scale only the gradient that reaches F, and sums over domains are means.
 
-class Architecture(NamedTuple):
-    neck: tuple[int, ...] = ()
-    task: Head = Head()  # T
-    discriminator: Head = Head()  # D
-    per_domain: Head = Head()  # each T_i and T'_i
-
-
-FC6_FC7 = Head((4096, 4096), dropout_before=(0, 1))
-THREE_LAYERS = Head((1024, 256), dropout_before=(2,), xavier_gain=0.1)
-# The paper gives no D for its CNN. Against a linear one, F wins by inflating its features until training collapses.
-STEADY_DISCRIMINATOR = Head((128, 64), normalize_input=True)
-PLAIN = Architecture(discriminator=STEADY_DISCRIMINATOR)
-# Above timm's backbones it beats a linear head; above a frozen one, F needs something to learn.
-WITH_HIDDEN_LAYER = PLAIN._replace(neck=(512,))
-ARCHITECTURES = {
-    "mlp": Architecture(neck=(1024, 128), discriminator=Head((128, 64))),
-    "cnn": PLAIN,
-    "modern_cnn": PLAIN,
-    "alexnet": Architecture((), FC6_FC7, FC6_FC7, FC6_FC7),
-    "resnet18": Architecture((), Head(), THREE_LAYERS, THREE_LAYERS),
-    "resnet50": Architecture((), Head(), THREE_LAYERS, THREE_LAYERS),
-}
+SGD = Options(optimizer="sgd", weight_decay=5e-4, batch_size=64, weights="pretrained", augment=True)
+SMALL = Options(lr=1e-3, steps=2000, decay_at=(0.8,), a1=0.1, a2=0.005, a3=0.01)  # not in the paper
+PRESETS: Presets = (
+    ({"rotated", "small"}, Options(lr=1e-4, steps=3000, a1=0.5, a2=0.005, a3=0.01)),  # Table 1
+    ({"rotated", "alexnet"}, Options(lr=1e-3, steps=2000, a1=0.5, a2=0.001, a3=0.1)),  # Table 2
+    ({"features"}, replace(SGD, lr=1e-3, aux_lr_ratio=1.0, epochs=30, a1=0.1, a2=0.1, a3=0.1)),  # Table 3, MLP
+    ({"vlcs", "alexnet"}, replace(SGD, lr=1e-4, aux_lr_ratio=1.0, epochs=60, a1=0.1, a2=0.001, a3=0.05)),  # Table 3
+    ({"alexnet"}, replace(SGD, lr=1e-3, epochs=60, a1=0.5, a2=0.01, a3=0.05)),  # Table 4
+    ({"small", "quick"}, replace(SMALL, steps=300)),
+    ({"small"}, SMALL),
+    (set(), replace(SGD, lr=1e-3, epochs=100, warmup=0.1, decay_at=(0.6,), a1=0.1, a2=0.001, a3=0.05)),  # Table 6
+)
 
 
 class PerHead(NamedTuple):
@@ -61,6 +53,12 @@ class PerHead(NamedTuple):
     z: Tensor  # (K, M, width) features
     y: Tensor  # (K, M) classes
     counted: Tensor  # (K, M): 1 where the sample is one of that head's
+
+
+def in_blocks(z: Tensor, y: Tensor, heads: int) -> PerHead:
+    """Consecutive samples, shared out equally."""
+    y = y.view(heads, -1)
+    return PerHead(z.reshape(*y.shape, -1), y, torch.ones_like(y, dtype=z.dtype))
 
 
 def per_head_loss(logits: Tensor, samples: PerHead, balanced: bool) -> Tensor:
@@ -73,44 +71,16 @@ def per_head_loss(logits: Tensor, samples: PerHead, balanced: bool) -> Tensor:
     return ((losses * weights).sum(1) / weights.sum(1).clamp(min=1)).mean()
 
 
-def adversarial_loss(discriminator: nn.Module, z: Tensor, d: Tensor, sizes: Tensor, a1: float) -> Metrics:
-    """Eq. 2: D learns the domain, and F unlearns it. Each domain is weighted by its inverse size."""
-    logits = discriminator(scale_gradient(z, -a1))
-    return {"loss_adv": cross_entropy(logits, d, 1 / sizes.to(z.dtype)), "discriminator_acc": accuracy(logits, d)}
-
-
-def entropy_loss(rivals: nn.Module, own: PerHead, a2: float, balanced: bool) -> Tensor:
-    """Eq. 7, the game that stands for the conditional entropy of Eqs. 3-6: T'_i learns the class, and F hides it."""
-    return per_head_loss(rivals(scale_gradient(own.z, -a2)), own, balanced)
-
-
-def own_domain_loss(experts: nn.Module, own: PerHead, balanced: bool) -> Tensor:
-    """Eq. 9, first term: T_i learns on domain i, with F fixed."""
-    return per_head_loss(experts(own.z.detach()), own, balanced)
-
-
-def cross_domain_loss(experts: nn.Module, others: PerHead, a3: float, balanced: bool) -> Tensor:
-    """Eq. 9, second term: F makes the other domains readable to T_i, which is fixed."""
-    experts.requires_grad_(False)
-    logits = experts(scale_gradient(others.z, a3))
-    experts.requires_grad_(True)
-    return per_head_loss(logits, others, balanced)
-
-
-def total(metrics: Metrics) -> Tensor:
-    """Eq. 10 (Eq. 8 without the last term). The signs and the alphas are in each term's gradient."""
-    return torch.stack([value for name, value in metrics.items() if name.startswith("loss_")]).sum()
-
-
 class Regularizer(nn.Module):
-    """D, the T'_i and the T_i over features of any origin. A term of weight 0 has no heads."""
+    """D, the T'_i and the T_i, and their terms of Eq. 10. A term of weight 0 has no heads."""
 
     domain_sizes: Tensor
     other_domains: Tensor
 
-    def __init__(self, options: Options, problem: Problem, width: int, heads: Architecture) -> None:
+    def __init__(self, method: Method, problem: Problem, heads: Architecture) -> None:
         super().__init__()
-        self.options, self.k = options, len(problem.domain_sizes)
+        options, width = method.options, method.network.invariant_dim
+        self.options, self.k, self.log = options, method.k, method.log
         if options.a1 or options.a2 or options.a3:
             problem.require_two_sources(options.method)
         # Algorithm 1 updates one domain's heads at a time; the joint step runs all K as one stack.
@@ -131,10 +101,6 @@ class Regularizer(nn.Module):
         groups = {"main": main + [adversary for adversary in adversaries if adversary["params"]]}
         return groups | ({"experts": [group(self.experts.parameters(), aux_lr)]} if self.experts else {})
 
-    def adversarial(self, z: Tensor, d: Tensor) -> Metrics:
-        a1 = self.options.a1
-        return adversarial_loss(self.discriminator, z, d, self.domain_sizes, a1) if a1 else {}
-
     def arrange(self, z: Tensor, batch: Batch, pooled: bool) -> tuple[PerHead, PerHead]:
         """For each i, the samples of domain i and those of the other domains."""
         if pooled:  # the domains' shares vary, so every head gets the whole batch and a mask
@@ -145,100 +111,142 @@ class Regularizer(nn.Module):
         index = self.other_domains.flatten()
         return own, in_blocks(own.z.index_select(0, index), own.y.index_select(0, index), self.k)
 
-    def joint_terms(self, method: Method, z: Tensor, batch: Batch) -> tuple[Metrics, Metrics]:
-        """Updates the T_i. Returns the terms for the main update, and the T_i's own loss."""
-        options, terms, spent = self.options, self.adversarial(z, batch.d), {}
-        if self.rivals or self.experts:
-            own, others = self.arrange(z, batch, method.pooled)
-        if self.rivals:
-            terms["loss_er"] = entropy_loss(self.rivals[0], own, options.a2, options.class_weights)
-        if self.experts:
-            spent["loss_cel_own"] = own_domain_loss(self.experts[0], own, options.class_weights)
-            method.descend(spent["loss_cel_own"], "experts")
-            terms["loss_cel_cross"] = cross_domain_loss(self.experts[0], others, options.a3, options.class_weights)
-        return terms, spent
+    def adversarial_loss(self, z: Tensor, d: Tensor) -> Tensor | float:
+        """Eq. 2: D learns the domain, and F unlearns it. Each domain is weighted by its inverse size."""
+        if not self.discriminator:
+            return 0.0
+        logits = self.discriminator(scale_gradient(z, -self.options.a1))
+        loss = self.log("loss_adv", cross_entropy(logits, d, 1 / self.domain_sizes.to(z.dtype)))
+        self.log("discriminator_acc", accuracy(logits, d))
+        return loss
+
+    def entropy_loss(self, i: int, own: PerHead, a2: float) -> Tensor:
+        """Eq. 7, the game that stands for the conditional entropy of Eqs. 3-6: T'_i learns the class; F hides it."""
+        return self.share("loss_er", self.rivals[i](scale_gradient(own.z, -a2)), own)
+
+    def own_domain_loss(self, i: int, own: PerHead) -> Tensor:
+        """Eq. 9, first term: T_i learns on domain i, with F fixed."""
+        return self.share("loss_cel_own", self.experts[i](own.z.detach()), own)
+
+    def cross_domain_loss(self, i: int, others: PerHead, a3: float) -> Tensor:
+        """Eq. 9, second term: F makes the other domains readable to T_i, which is fixed."""
+        self.experts[i].requires_grad_(False)
+        logits = self.experts[i](scale_gradient(others.z, a3))
+        self.experts[i].requires_grad_(True)
+        return self.share("loss_cel_cross", logits, others)
+
+    def share(self, name: str, logits: Tensor, samples: PerHead) -> Tensor:
+        """What one stack of heads adds to the mean over all K."""
+        stacks = self.k // len(logits)
+        return self.log(name, per_head_loss(logits, samples, self.options.class_weights) / stacks)
+
+    def joint_terms(self, method: Method, z: Tensor, batch: Batch) -> tuple[Tensor | float, ...]:
+        """L_adv, L_er and L_cel on one batch. The T_i take their own step first."""
+        l_adv = self.adversarial_loss(z, batch.d)
+        if not (self.rivals or self.experts):
+            return l_adv, 0.0, 0.0
+        own, others = self.arrange(z, batch, method.pooled)
+        l_er = self.entropy_loss(0, own, self.options.a2) if self.rivals else 0.0
+        if not self.experts:
+            return l_adv, l_er, 0.0
+        method.descend(self.own_domain_loss(0, own), "experts")
+        return l_adv, l_er, self.cross_domain_loss(0, others, self.options.a3)
 
 
-def in_blocks(z: Tensor, y: Tensor, heads: int) -> PerHead:
-    """Consecutive samples, shared out equally."""
-    y = y.view(heads, -1)
-    return PerHead(z.reshape(*y.shape, -1), y, torch.ones_like(y, dtype=z.dtype))
+class DeepAll(Method):
+    """Eq. 1 alone: plain training on all the sources."""
+
+    name, presets, recipe_for_own_images = "deepall", PRESETS, "strong"
+    uses: ClassVar[tuple[str, ...]] = ("warmup",)
+
+    @classmethod
+    def papers_backbone(cls, benchmark: Benchmark, images_are_small: bool) -> str:
+        return benchmark.backbone or ("cnn" if images_are_small else "resnet18")
+
+    @classmethod
+    def adapt(cls, preset: Options, traits: set[str], flags: Flags) -> Options:
+        return replace(preset, val_fraction=0.0) if "rotated" in traits else preset  # the paper keeps the last step
+
+    def build_network(self, problem: Problem) -> Network:
+        options = self.options
+        self.heads = WITH_HIDDEN_LAYER if options.frozen else ARCHITECTURES.get(options.backbone, WITH_HIDDEN_LAYER)
+        return classifier_for(options, problem, neck=self.heads.neck, head=self.heads.task)
+
+    def step(self, sources: Sources) -> None:
+        x, y, _ = self.draw(sources)
+        self.descend(self.class_loss(self.network(x), y))
 
 
-class EntropyRegularization(Method):
-    """The released code's schedule. With a2 = a3 = 0 it is Basic-Adv, and with a1 = 0 too, DeepAll."""
+class BasicAdv(DeepAll):
+    """Eq. 1 and Eq. 2."""
+
+    name, uses = "basic_adv", (*DeepAll.uses, "a1")
 
     def __init__(self, options: Options, problem: Problem) -> None:
-        heads = WITH_HIDDEN_LAYER if options.frozen else ARCHITECTURES.get(options.backbone, WITH_HIDDEN_LAYER)
-        super().__init__(options, problem, neck=heads.neck, head=heads.task)
-        self.regularizer = Regularizer(options, problem, self.network.invariant_dim, heads)
+        super().__init__(options, problem)
+        self.regularizer = Regularizer(self, problem, self.heads)
 
     def parameter_groups(self) -> dict[str, list[dict[str, Any]]]:
         return self.regularizer.parameter_groups([group(self.network.parameters(), self.options.lr)])
 
-    def classify_all_sources(self, batch: Batch) -> tuple[Tensor, Metrics]:
-        """Eq. 1."""
+    def step(self, sources: Sources) -> None:
+        x, y, d = self.draw(sources)
+        z = self.network.features(x)
+        self.descend(self.class_loss(self.network.classify(z), y) + self.regularizer.adversarial_loss(z, d))
+
+
+class EntropyRegularization(BasicAdv):
+    name, uses = "er", (*BasicAdv.uses, "a2", "a3", "aux_lr_ratio", "class_weights", "schedule")
+
+    def step(self, sources: Sources) -> None:
+        if self.options.schedule == "alg1":
+            self.algorithm_1(sources)
+        else:
+            self.joint_step(sources)
+
+    def joint_step(self, sources: Sources) -> None:
+        """The released code's schedule: all of Eq. 10 on one batch. Signs and alphas are in each term's gradient."""
+        batch = self.draw(sources)
         z = self.network.features(batch.x)  # (K * B, width)
-        return z, self.class_loss(self.network.classify(z), batch.y)
+        l_cls = self.class_loss(self.network.classify(z), batch.y)
+        l_adv, l_er, l_cel = self.regularizer.joint_terms(self, z, batch)
+        self.descend(l_cls + l_adv + l_er + l_cel)  # Eq. 10
 
-    def step(self, batches: list[Batch]) -> Metrics:
-        (batch,) = batches
-        z, metrics = self.classify_all_sources(batch)
-        terms, spent = self.regularizer.joint_terms(self, z, batch)
-        self.descend(total(metrics | terms))
-        return metrics | terms | spent
+    def algorithm_1(self, sources: Sources) -> None:
+        """As printed, at about K + 1 times the cost. Here a2 and a3 are in the step sizes."""
+        heads = self.regularizer
 
+        def features_of(domains: list[int]) -> PerHead:
+            x, y, _ = sources.from_each(domains)
+            return in_blocks(self.network.features(x), y, heads=1)
 
-class Algorithm1(EntropyRegularization):
-    """The printed algorithm, with fresh batches for each domain: about K + 1 times the cost."""
+        super().step(sources)  # sample from each source; update F, T and D by the first and second terms
+        if not (heads.experts or heads.rivals):
+            return
+        for i in range(self.k):
+            own = features_of([i])  # sample from S_i
+            if heads.experts:
+                self.descend(heads.own_domain_loss(i, own), "experts")  # update T_i by the fourth term
+            if heads.rivals:
+                self.descend(heads.entropy_loss(i, own, a2=1.0), "entropy")  # update F and T'_i by the third term
+            if heads.experts:
+                others = features_of(heads.others(i))  # sample from the other sources
+                self.descend(heads.cross_domain_loss(i, others, a3=1.0), "cross")  # update F by the fourth term
 
     def parameter_groups(self) -> dict[str, list[dict[str, Any]]]:
+        options, groups = self.options, super().parameter_groups()
+        if options.schedule != "alg1":
+            return groups
         # One Adam state for all of F's updates collapses, and Adam would cancel an alpha in the gradient. So each
         # term has its own state, with its alpha in the step size. Only the main update decays F.
-        options, groups = self.options, super().parameter_groups()
         encoder = partial(group, self.network.encoder_parameters(), weight_decay=0.0)
         if options.a2:
-            groups["entropy"] = [encoder(options.lr * options.a2), groups["main"].pop()]  # the T'_i move here
+            *groups["main"], rivals = groups["main"]
+            groups["entropy"] = [encoder(options.lr * options.a2), rivals]
         if options.a3:
             groups["cross"] = [encoder(options.lr * options.a3)]
         return groups
 
-    def draw(self, sources: Sources) -> list[Batch]:
-        """From all sources; then for each i, from domain i and from the others."""
-        heads, batches = self.regularizer, super().draw(sources)
-        for i in range(self.k if heads.experts or heads.rivals else 0):
-            batches += [sources.from_each(domains) for domains in ([i], *[heads.others(i)] * bool(heads.experts))]
-        return batches
 
-    def step(self, batches: list[Batch]) -> Metrics:
-        heads, balanced, (batch, *later) = self.regularizer, self.options.class_weights, batches
-        z, metrics = self.classify_all_sources(batch)
-        metrics |= heads.adversarial(z, batch.d)
-        self.descend(total(metrics))
-
-        def next_features() -> PerHead:
-            fresh = later.pop(0)
-            return in_blocks(self.network.features(fresh.x), fresh.y, 1)
-
-        def descend_share(name: str, loss: Tensor, optimizer: str) -> None:
-            self.descend(loss / heads.k, optimizer)
-            metrics[name] = metrics.get(name, 0) + loss.detach() / heads.k
-
-        for i in range(heads.k if heads.experts or heads.rivals else 0):
-            own = next_features()
-            if heads.experts:
-                descend_share("loss_cel_own", own_domain_loss(heads.experts[i], own, balanced), "experts")
-            if heads.rivals:
-                descend_share("loss_er", entropy_loss(heads.rivals[i], own, 1.0, balanced), "entropy")
-            if heads.experts:
-                others = next_features()
-                descend_share("loss_cel_cross", cross_domain_loss(heads.experts[i], others, 1.0, balanced), "cross")
-        return metrics
-
-
-def build(options: Options, problem: Problem) -> Method:
-    return Algorithm1(options, problem) if options.schedule == "alg1" else EntropyRegularization(options, problem)
-
-
-def train(flags: Flags) -> Run:
-    return execute(flags, partial(fit, build=build))
+if __name__ == "__main__":
+    run_trainer(arguments)

@@ -15,12 +15,15 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from cli import command, command_parser, train
-from comparison import mean_and_interval, mean_and_spread
-from config import Flags
-from hardware import has_bf16, pick_device
-from storage import write_csv
-from tables import as_text
+import train_baselines as train_baselines
+from domaingen.cli import command_parser
+from domaingen.errors import clear_errors
+from domaingen.hardware import has_bf16, pick_device
+from domaingen.options import Flags
+from domaingen.reports.comparison import mean_and_interval, mean_and_spread
+from domaingen.reports.tables import as_text
+from domaingen.storage import write_csv
+from experiment import train
 
 DIGITS = {"dataset": "digits4", "target": "mnist_m"}
 JOBS: dict[str, Flags] = {
@@ -68,5 +71,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    with command():
+    with clear_errors():
         main()

@@ -14,7 +14,7 @@ DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 def peak() -> dict[str, Any]:
     """The best rate of a large matrix product, at the precision that training chooses here."""
-    from hardware import has_bf16, synchronize
+    from domaingen.hardware import has_bf16, synchronize
 
     side, dtype = 8192 if DEVICE.type == "cuda" else 2048, torch.bfloat16 if has_bf16(DEVICE) else torch.float32
     a, times = torch.randn(side, side, device=DEVICE, dtype=dtype), []
@@ -68,7 +68,7 @@ def boosting(stages: str, *folders: str) -> dict[str, float]:
     from sklearn.tree import DecisionTreeClassifier
     from torchvision.datasets import ImageFolder
 
-    from trees import PixelTree
+    from domaingen.training.trees import PixelTree
 
     images, y = zip(*(pair for folder in folders for pair in ImageFolder(folder, np.ravel)), strict=True)
     x, seconds = np.stack(images), {}

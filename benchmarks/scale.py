@@ -11,9 +11,9 @@ from pathlib import Path
 from PIL import Image
 
 from benchmarks.measure import python
-from cli import command_parser
-from storage import write_csv
-from tables import as_text
+from domaingen.cli import command_parser
+from domaingen.reports.tables import as_text
+from domaingen.storage import write_csv
 
 SIDE, DOMAINS, CLASSES = 64, 4, 10
 

@@ -13,9 +13,10 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.measure import Measured, python
-from cli import COMMANDS, command_parser
-from storage import write_csv
-from tables import as_text
+from domaingen.__main__ import COMMANDS as COMMANDS
+from domaingen.cli import command_parser
+from domaingen.reports.tables import as_text
+from domaingen.storage import write_csv
 
 Row = dict[str, Any]
 PACS_SOURCES = ("--dataset", "pacs", "--target", "none", "--sources", "art_painting", "cartoon", "sketch")

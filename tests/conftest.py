@@ -2,11 +2,10 @@ import os
 
 import pytest
 import torch
-from helpers import write_folder
+from helpers import NEURAL_METHODS, write_folder
 from hypothesis import settings
 
-import cli
-import config
+import experiment
 
 settings.register_profile("seeded", derandomize=True, max_examples=25, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -44,10 +43,10 @@ def train(tmp_path, isolated):
     def run(dataset, method="er", **flags):
         usual = {"method": method, "dataset": str(dataset), "target": "post", "device": "cpu", "out": tmp_path / "runs"}
         usual |= {"cache_dir": isolated / "domaingen", "data_dir": tmp_path / "data"}
-        if method in config.NEURAL:
+        if method in NEURAL_METHODS:
             usual |= {"recipe": "paper", "batch_size": 8, "precision": "fp32"} | (
                 {} if "epochs" in flags else {"steps": 6}
             )
-        return cli.train(usual | flags)
+        return experiment.train(usual | flags)
 
     return run

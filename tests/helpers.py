@@ -9,12 +9,17 @@ import torch
 from PIL import Image
 from sklearn.datasets import load_digits
 
-from batches import Batch
-from checkpoints import read
-from config import NEURAL
-from method import Problem
-from presets import resolve
+import train_baselines as train_baselines  # defines the last of the methods
+from datasets import BENCHMARKS, OWN, ROTATED
+from domaingen.data.batches import Batch
+from domaingen.data.splits import Split
+from domaingen.networks.saving import read_checkpoint
+from domaingen.training.algorithm import METHODS
+from domaingen.training.method import Method, Problem
+from domaingen.training.presets import resolve
+from models import find_backbone
 
+NEURAL_METHODS = [name for name, method in METHODS.items() if issubclass(method, Method)]
 ROOT = Path(__file__).parents[1]
 DOMAINS, CLASSES, PER_CLASS = ("pen", "post", "print"), {"four": 4, "one": 1, "seven": 7}, 10
 
@@ -52,20 +57,36 @@ def read_csv(path):
 
 
 def same_weights(a, b, name="best.pt"):
-    first, second = (read(getattr(run, "folder", run) / name)["weights"] for run in (a, b))
+    first, second = (read_checkpoint(getattr(run, "folder", run) / name)["weights"] for run in (a, b))
     return first.keys() == second.keys() and all(torch.equal(first[key], second[key]) for key in first)
 
 
+def resolved(method, dataset, side, **flags):
+    benchmark = ROTATED if dataset.startswith("rotated:") else BENCHMARKS.get(dataset, OWN)
+    flags = {"method": method, "dataset": dataset, "target": "t", **flags}
+    return resolve(METHODS[method], flags, benchmark, side, find_backbone)
+
+
 def options_for(method, dataset="folder", side=32, **flags):
-    paper = {"recipe": "paper"} if method in NEURAL else {}
-    return resolve({"method": method, "dataset": dataset, "target": "t", **paper, **flags}, side)
+    paper = {"recipe": "paper"} if method in NEURAL_METHODS else {}
+    return resolved(method, dataset, side, **paper | flags)
 
 
-def float64_method(build, method, domain_sizes=(30, 50, 20), **flags):
+def build_method(options, problem):
+    return METHODS[options.method](options, problem)
+
+
+def splits(sizes=(5, 9, 7)):
+    rng = np.random.default_rng(0)
+    pixels = [rng.integers(256, size=(2 * size, 3, 32, 32), dtype=np.uint8) for size in sizes]
+    return [Split(str(i), p, np.arange(0, len(p), 2), rng.integers(2, size=len(p) // 2)) for i, p in enumerate(pixels)]
+
+
+def float64_method(method, domain_sizes=(30, 50, 20), **flags):
     """A method on 12 features and 4 classes whose update is plain gradient descent."""
     torch.manual_seed(0)
     plain = {"backbone": "mlp", "optimizer": "sgd", "lr": 1.0, "weight_decay": 0.0, "precision": "fp32"}
-    built = build(options_for(method, **plain | flags), Problem(tuple("abcd"), (12,), domain_sizes)).double()
+    built = build_method(options_for(method, **plain | flags), Problem(tuple("abcd"), (12,), domain_sizes)).double()
     built.prepare(torch.device("cpu"))
     for optimizer in built.optimizers.values():
         optimizer.param_groups = [group | {"momentum": 0} for group in optimizer.param_groups]

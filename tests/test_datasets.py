@@ -9,6 +9,7 @@ import threading
 from dataclasses import replace
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -18,10 +19,10 @@ from PIL import Image
 from scipy.io import savemat
 
 import datasets
-import downloads
-from inspection import check
-from messages import UserError
-from synthetic import demo_domains, rotate
+from datasets import BENCHMARKS, download_benchmark, open_dataset
+from domaingen.data.synthetic import demo_domains, rotate
+from domaingen.errors import UserError
+from domaingen.reports.inspection import check
 
 PACS = ("art_painting", "cartoon", "photo", "sketch")
 
@@ -122,7 +123,7 @@ def test_rotated_cifar10(train, tmp_path, monkeypatch):
     monkeypatch.setattr(cifar, "train_list", [write("data_batch_1", batch)])
     monkeypatch.setattr(cifar, "test_list", [write("test_batch", batch)])
     monkeypatch.setitem(cifar.meta, "md5", write("batches.meta", {"label_names": ["cat", "dog"]})[1])
-    monkeypatch.setitem(datasets.ROTATED_PER_CLASS, "rotated_cifar10", 4)
+    monkeypatch.setattr(datasets, "CIFAR_PER_CLASS", 4)
     run = train("rotated_cifar10", target="15", backbone="cnn", image_size=40)  # enlarged on the device
     assert (sizes(run), run.result()["classes"], run.task.test.pixels.shape[1:]) == (
         [40, 0, 8],
@@ -169,8 +170,8 @@ def server(tmp_path_factory):
 
 
 def test_a_trainer_downloads_its_benchmark_past_a_dead_link(train, server, tmp_path, monkeypatch):
-    links = replace(downloads.ARCHIVES["pacs"], urls=(server + "gone.zip", server + "pacs.tar.gz"))
-    monkeypatch.setitem(downloads.ARCHIVES, "pacs", links)
+    links = replace(BENCHMARKS["pacs"].download, urls=(server + "gone.zip", server + "pacs.tar.gz"))
+    monkeypatch.setitem(BENCHMARKS, "pacs", replace(BENCHMARKS["pacs"], download=links))
     assert sizes(train("pacs", "rf", target="photo", image_size=8)) == [81, 9, 30]
     assert [path.name for path in (tmp_path / "data").glob("*") if path.name != ".lock"] == ["pacs"]
 
@@ -184,7 +185,7 @@ def test_the_download_command(server, tmp_path):
 @pytest.mark.parametrize("name", ["gone.zip", "quota.html", "cut.zip", "cut.tar.gz", "hang-up.zip"])
 def test_a_failed_download_says_what_to_put_where_and_leaves_nothing(server, tmp_path, name):
     with pytest.raises(UserError) as caught:
-        downloads.fetch("digits_dg", tmp_path, server + name)
+        download_benchmark("digits_dg", tmp_path, server + name)
     assert f"{tmp_path}/digits_dg/{{mnist,mnist_m,svhn,syn}}/{{train,val}}" in str(caught.value)
     assert server + name in str(caught.value)
     assert {path.name for path in tmp_path.iterdir()} <= {".lock"}
@@ -193,10 +194,10 @@ def test_a_failed_download_says_what_to_put_where_and_leaves_nothing(server, tmp
 def test_mnist_is_fetched_through_torchvision(server, tmp_path, monkeypatch):
     monkeypatch.setattr(torchvision.datasets.MNIST, "mirrors", [server])
     with pytest.raises(UserError, match=f"IDX files.* in {tmp_path}/MNIST/raw"):
-        downloads.fetch("rotated_mnist", tmp_path)
+        download_benchmark("rotated_mnist", tmp_path, None)
     assert {path.name for path in tmp_path.iterdir()} <= {".lock"}
-    monkeypatch.setattr(torchvision.datasets, "MNIST", lambda root, download: write_mnist(root / "MNIST/raw"))
-    assert len(list(downloads.fetch("rotated_mnist", tmp_path).glob("*-ubyte"))) == 4
+    monkeypatch.setattr(torchvision.datasets.MNIST, "download", lambda mnist: write_mnist(Path(mnist.raw_folder)))
+    assert len(open_dataset("rotated_mnist", tmp_path).domains) == 6
 
 
 def test_check_reports_counts_gaps_duplicates_and_unreadable_files(tmp_path, capsys):
@@ -207,7 +208,7 @@ def test_check_reports_counts_gaps_duplicates_and_unreadable_files(tmp_path, cap
         shutil.rmtree(root / "print" / split / "seven")
     (root / "post/val/one/002.png").write_bytes(b"")
     with pytest.raises(UserError, match=r"post/val/one/002\.png"):
-        check(str(root), tmp_path, tmp_path / "cache", tmp_path / "out")
+        check(open_dataset(str(root), tmp_path), tmp_path / "cache", tmp_path / "out")
     lines = capsys.readouterr().out.splitlines()
     assert ["one", "21", "19", "20"] in [line.split() for line in lines]
     assert "warning: domain 'print' has no images of: seven" in lines

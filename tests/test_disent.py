@@ -5,6 +5,7 @@ import torch
 from helpers import (
     RandomSources,
     assert_same_parameters,
+    build_method,
     descend,
     float64_method,
     negative_log_likelihood,
@@ -14,13 +15,11 @@ from helpers import (
 )
 from torch import nn
 
-from batches import Batch
-from checkpoints import read
-from messages import UserError
-from method import Problem
-from train_baselines import DANN, VanillaMLP
-from train_disent import Final, Finetune, Latent, swap
-from train_er import Architecture, Regularizer, entropy_loss
+from domaingen.data.batches import Batch
+from domaingen.errors import UserError
+from domaingen.networks.saving import read_checkpoint
+from domaingen.training.method import Problem
+from train_disent import swap
 
 
 def nll(logits, labels):
@@ -28,17 +27,17 @@ def nll(logits, labels):
 
 
 @pytest.mark.parametrize(
-    ("build", "method", "layers"),
+    ("method", "layers"),
     [
-        (VanillaMLP, "mlp", [(3072, 512), (512, 128), (128, 64), (64, 10)]),
-        (DANN, "dann", [(3072, 512), (512, 128), (128, 64), (64, 10), (64, 3)]),
-        (Final, "disent_final", [(3072, 512), (512, 128), (128, 64 + 64), (64, 10), (64, 3)]),
-        (Latent, "disent_latent", [(3072, 512), (512, 128 + 64), (128 + 64, 64), (64, 10), (64, 3)]),
-        (Finetune, "disent_finetune", [(3072, 512), (512, 128 + 64), (128, 10)]),
+        ("mlp", [(3072, 512), (512, 128), (128, 64), (64, 10)]),
+        ("dann", [(3072, 512), (512, 128), (128, 64), (64, 10), (64, 3)]),
+        ("disent_final", [(3072, 512), (512, 128), (128, 64 + 64), (64, 10), (64, 3)]),
+        ("disent_latent", [(3072, 512), (512, 128 + 64), (128 + 64, 64), (64, 10), (64, 3)]),
+        ("disent_finetune", [(3072, 512), (512, 128 + 64), (128, 10)]),
     ],
 )
-def test_layer_sizes(build, method, layers):
-    built = build(options_for(method, "digits_dg"), Problem(tuple("0123456789"), (3, 32, 32), (9, 9, 9)))
+def test_layer_sizes(method, layers):
+    built = build_method(options_for(method, "digits_dg"), Problem(tuple("0123456789"), (3, 32, 32), (9, 9, 9)))
     assert [(m.in_features, m.out_features) for m in built.modules() if isinstance(m, nn.Linear)] == layers
 
 
@@ -51,26 +50,26 @@ def test_the_domain_label_follows_the_swap_and_the_class_stays():
 
 
 @pytest.mark.parametrize(
-    ("build", "method", "reads"),
+    ("method", "reads"),
     [
-        (Final, "disent_final", {"loss_cls": (True, False), "loss_dom": (False, True)}),
-        (Latent, "disent_latent", {"loss_cls": (True, True), "loss_dom": (True, True)}),
-        (Finetune, "disent_finetune", {"loss_cls": (True, False)}),
+        ("disent_final", {"loss_cls": (True, False), "loss_dom": (False, True)}),
+        ("disent_latent", {"loss_cls": (True, True), "loss_dom": (True, True)}),
+        ("disent_finetune", {"loss_cls": (True, False)}),
     ],
 )
-def test_what_each_head_may_read(build, method, reads):
-    built, batch = float64_method(build, method, domain_dim=5), RandomSources().pooled()
+def test_what_each_head_may_read(method, reads):
+    built, batch = float64_method(method, domain_dim=5), RandomSources().pooled()
     f = torch.randn(len(batch.y), built.network.feature_dim, dtype=torch.float64, requires_grad=True)
     found = {}
-    for name, loss in built.losses(f, batch).items():
-        if name.startswith("loss"):
+    for name, loss in zip(("loss_cls", "loss_dom"), built.losses(f, batch), strict=True):
+        if torch.is_tensor(loss):
             (gradient,) = torch.autograd.grad(loss, f, retain_graph=True)
             found[name] = (bool(gradient[:, :-5].any()), bool(gradient[:, -5:].any()))
     assert found == reads
 
 
-def one_update(build, method, **flags):
-    built, sources = float64_method(build, method, **flags), RandomSources()
+def one_update(method, **flags):
+    built, sources = float64_method(method, **flags), RandomSources()
     plain = deepcopy(built)
     torch.manual_seed(5)
     built.update(sources)
@@ -79,7 +78,7 @@ def one_update(build, method, **flags):
 
 
 def test_final_follows_equation_3():
-    built, plain, (x, y, d) = one_update(Final, "disent_final", alpha=0.3)
+    built, plain, (x, y, d) = one_update("disent_final", alpha=0.3)
     f = plain.network.neck(x)
     loss = nll(plain.network.head(f[:, :64]), y) + 0.3 * nll(plain.domain_head(f[:, 64:]), d)
     descend((list(plain.parameters()), 1, loss))
@@ -87,7 +86,7 @@ def test_final_follows_equation_3():
 
 
 def test_latent_averages_over_original_and_swapped_features():
-    built, plain, (x, y, d) = one_update(Latent, "disent_latent", alpha=0.3)
+    built, plain, (x, y, d) = one_update("disent_latent", alpha=0.3)
     f, order, loss = plain.network.neck(x), torch.randperm(len(x)), 0
     for features, domains in ((f, d), (torch.cat([f[:, :128], f[order, 128:]], 1), d[order])):
         mixed = plain.network.head[0](features).relu()
@@ -98,26 +97,26 @@ def test_latent_averages_over_original_and_swapped_features():
 
 @pytest.mark.parametrize("encoder_lr", [0.01, 0.0])
 def test_finetune_has_two_learning_rates(encoder_lr):
-    built, plain, (x, y, _) = one_update(Finetune, "disent_finetune", encoder_lr=encoder_lr)
+    built, plain, (x, y, _) = one_update("disent_finetune", encoder_lr=encoder_lr)
     loss = nll(plain.network.head(plain.network.neck(x)[:, :128]), y)
     descend((list(plain.network.head.parameters()), 1, loss), (plain.network.encoder_parameters(), encoder_lr, loss))
     assert_same_parameters(built, plain)
 
 
 def test_default_rates_and_their_decay():
-    def rates(build, method, epoch):
-        built = build(options_for(method, "digits_dg"), Problem(("a", "b"), (3, 4, 4), (9, 9)))
+    def rates(method, epoch):
+        built = build_method(options_for(method, "digits_dg"), Problem(("a", "b"), (3, 4, 4), (9, 9)))
         built.prepare(torch.device("cpu"))
         built.anneal(epoch / 200)
         return pytest.approx([group["lr"] for group in built.optimizers["main"].param_groups])
 
-    assert [rates(Latent, "disent_latent", epoch) for epoch in (99, 100, 199)] == [[1e-3], [1e-4], [1e-4]]
+    assert [rates("disent_latent", epoch) for epoch in (99, 100, 199)] == [[1e-3], [1e-4], [1e-4]]
     expected = [[1e-3, 1e-5], [1e-4, 1e-6], [1e-6, 1e-8]]
-    assert [rates(Finetune, "disent_finetune", epoch) for epoch in (49, 50, 150)] == expected
+    assert [rates("disent_finetune", epoch) for epoch in (49, 50, 150)] == expected
 
 
 def test_dann_reverses_the_domain_gradient():
-    built, plain, (x, y, d) = one_update(DANN, "dann")
+    built, plain, (x, y, d) = one_update("dann")
     f = plain.network.neck(x)
     cls, dom = nll(plain.network.head(f), y), nll(plain.domain_head(f), d)
     heads = [*plain.network.head.parameters(), *plain.domain_head.parameters()]
@@ -126,18 +125,20 @@ def test_dann_reverses_the_domain_gradient():
 
 
 def test_er_terms_are_the_same_on_pooled_and_ordered_batches():
-    heads = Regularizer(options_for("er"), Problem(tuple("abcd"), (12,), (5, 5, 5)), 12, Architecture()).double()
+    heads = float64_method("er").regularizer
     batch, order = RandomSources().from_each(range(3)), torch.randperm(27)
     shuffled = Batch(*(column[order] for column in batch))
     for ordered, pooled in zip(
-        heads.arrange(batch.x, batch, False), heads.arrange(shuffled.x, shuffled, True), strict=True
+        heads.arrange(batch.x.repeat(1, 11)[:, :128], batch, False),
+        heads.arrange(shuffled.x.repeat(1, 11)[:, :128], shuffled, True),
+        strict=True,
     ):
-        torch.testing.assert_close(*(entropy_loss(heads.rivals[0], part, 1, True) for part in (ordered, pooled)))
+        torch.testing.assert_close(*(heads.entropy_loss(0, part, 1) for part in (ordered, pooled)))
 
 
 @pytest.mark.parametrize("constraint", ["adv", "er"])
 def test_a_constraint_acts_on_the_invariant_units_only(constraint):
-    free, constrained = (float64_method(Final, "disent_final", constraint=name) for name in ("none", constraint))
+    free, constrained = (float64_method("disent_final", constraint=name) for name in ("none", constraint))
     for method in (free, constrained):
         method.update(RandomSources())
     a, b = (method.network.neck[-2].weight for method in (free, constrained))
@@ -149,7 +150,7 @@ def test_finetune_trains_the_latent_run_first_and_starts_from_its_best(train, cl
     tuned = train(clean, "disent_finetune", epochs=2, encoder_lr=0.0)
     latent = train(clean, "disent_latent", epochs=2)
     assert "already done" in capsys.readouterr().err
-    ours, theirs = (read(run.folder / "best.pt")["weights"] for run in (tuned, latent))
+    ours, theirs = (read_checkpoint(run.folder / "best.pt")["weights"] for run in (tuned, latent))
     assert all(torch.equal(ours[name], theirs[name]) for name in ours if name.startswith("neck"))
     assert [len(read_csv(run.folder / "metrics.csv")) for run in (tuned, latent)] == [2, 2]
 

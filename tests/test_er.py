@@ -7,6 +7,7 @@ import torch
 from helpers import (
     RandomSources,
     assert_same_parameters,
+    build_method,
     descend,
     float64_method,
     negative_log_likelihood,
@@ -14,10 +15,10 @@ from helpers import (
 )
 from torch import nn
 
-from messages import UserError
-from method import Problem
-from models import Head, StackedLinear
-from train_er import build
+from domaingen.errors import UserError
+from domaingen.networks.layers import StackedLinear
+from domaingen.training.method import Problem
+from models import ARCHITECTURES, Architecture, Head
 
 K, SIZES, AUX = 3, (30, 50, 20), 0.1
 
@@ -51,7 +52,7 @@ ALPHAS = [(0.0, 0.0, 0.0), (0.5, 0.0, 0.0), (0.0, 0.3, 0.0), (0.0, 0.0, 0.2), (0
 @pytest.mark.parametrize("balanced", [True, False])
 @pytest.mark.parametrize(("a1", "a2", "a3"), ALPHAS)
 def test_joint_step_follows_equation_10(a1, a2, a3, balanced):
-    method, sources = float64_method(build, "er", a1=a1, a2=a2, a3=a3, class_weights=balanced), RandomSources()
+    method, sources = float64_method("er", a1=a1, a2=a2, a3=a3, class_weights=balanced), RandomSources()
     plain = deepcopy(method)
     theta, phi, psi, phi_prime, phi_i = parts(plain)
     heads = plain.regularizer
@@ -80,7 +81,7 @@ def test_joint_step_follows_equation_10(a1, a2, a3, balanced):
 
 @pytest.mark.parametrize(("a1", "a2", "a3"), ALPHAS)
 def test_alg1_follows_the_printed_algorithm(a1, a2, a3):
-    method, sources = float64_method(build, "er", a1=a1, a2=a2, a3=a3, schedule="alg1"), RandomSources()
+    method, sources = float64_method("er", a1=a1, a2=a2, a3=a3, schedule="alg1"), RandomSources()
     plain = deepcopy(method)
     theta, phi, psi, _, _ = parts(plain)
     heads, features = plain.regularizer, plain.network.neck
@@ -111,7 +112,7 @@ def test_alg1_follows_the_printed_algorithm(a1, a2, a3):
 
 
 def test_each_parameter_is_in_one_optimizer_of_the_joint_step():
-    method = float64_method(build, "er")
+    method = float64_method("er")
     held = [
         id(p) for optimizer in method.optimizers.values() for group in optimizer.param_groups for p in group["params"]
     ]
@@ -119,19 +120,19 @@ def test_each_parameter_is_in_one_optimizer_of_the_joint_step():
 
 
 def test_alg1_decays_the_features_once():
-    method = float64_method(build, "er", schedule="alg1", weight_decay=0.1)
+    method = float64_method("er", schedule="alg1", weight_decay=0.1)
     decays = {name: optimizer.param_groups[0]["weight_decay"] for name, optimizer in method.optimizers.items()}
     assert decays == {"main": 0.1, "experts": 0.1, "entropy": 0, "cross": 0}
 
 
 def test_a_weight_of_zero_drops_its_heads():
-    assert not list(float64_method(build, "deepall").regularizer.parameters())
-    names = {name.split(".")[0] for name, _ in float64_method(build, "er", a2=0.0).regularizer.named_parameters()}
+    assert not list(float64_method("er", a1=0.0, a2=0.0, a3=0.0).regularizer.parameters())
+    names = {name.split(".")[0] for name, _ in float64_method("er", a2=0.0).regularizer.named_parameters()}
     assert names == {"discriminator", "experts"}
 
 
 def test_warm_up_and_decay_keep_their_shape_in_a_shortened_run():
-    method = float64_method(build, "er", lr=1e-3, warmup=0.1, decay_at=[0.6])
+    method = float64_method("er", lr=1e-3, warmup=0.1, decay_at=[0.6])
     schedule = [(method.anneal(step / 20), method.loss_scale) for step in range(20)]
     assert schedule == [(1e-3, 0.01)] * 2 + [(1e-3, 1)] * 10 + [(1e-4, 1)] * 8
     assert method.optimizers["experts"].param_groups[0]["lr"] == pytest.approx(1e-5)
@@ -140,7 +141,7 @@ def test_warm_up_and_decay_keep_their_shape_in_a_shortened_run():
 def test_warm_up_scales_every_update():
     steps = []
     for progress in (0.0, 0.5):
-        method = float64_method(build, "er", warmup=0.1, lr=1e-6)
+        method = float64_method("er", warmup=0.1, lr=1e-6)
         before = nn.utils.parameters_to_vector(method.parameters())
         method.anneal(progress)
         method.update(RandomSources())
@@ -175,7 +176,7 @@ def test_architectures_are_the_papers(dataset, backbone, shape, features, task, 
     import torchvision  # noqa: F401  (its first import must not be on the meta device)
 
     with torch.device("meta"):
-        method = build(
+        method = build_method(
             options_for("er", dataset, shape[-1], backbone=backbone), Problem(tuple("abcdefg"), shape, SIZES)
         )
     heads = method.regularizer
@@ -186,17 +187,15 @@ def test_architectures_are_the_papers(dataset, backbone, shape, features, task, 
 
 def test_the_domain_losses_need_two_sources():
     with pytest.raises(UserError, match="two sources"):
-        float64_method(build, "er", domain_sizes=(30,))
-    assert "loss_cls" in float64_method(build, "deepall", domain_sizes=(30,)).update(RandomSources(domains=1))
+        float64_method("er", domain_sizes=(30,))
+    assert "loss_cls" in float64_method("deepall", domain_sizes=(30,)).update(RandomSources(domains=1))
 
 
 @pytest.mark.parametrize("schedule", ["joint", "alg1"])
 @pytest.mark.parametrize("backbone", ["mlp", "cnn", "resnet18", "resnet50", "alexnet"])
 def test_every_backbone_takes_steps(train, clean, monkeypatch, backbone, schedule):
-    import train_er
-
     thin = Head((16, 16), dropout_before=(0, 1))  # eight full fc6-fc7 heads and their momentum need 4 GB
-    monkeypatch.setitem(train_er.ARCHITECTURES, "alexnet", train_er.Architecture((), thin, thin, thin))
+    monkeypatch.setitem(ARCHITECTURES, "alexnet", Architecture((), thin, thin, thin))
     size = 64 if backbone == "alexnet" else 32
     run = train(clean, backbone=backbone, schedule=schedule, weights="none", steps=2, batch_size=3, image_size=size)
     assert run.result()["selected_step"] == 2

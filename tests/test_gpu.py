@@ -1,15 +1,17 @@
 """What only a CUDA device can show."""
 
+from functools import partial
+
 import pytest
 import torch
-from helpers import options_for, same_weights
-from test_step import BUILDERS, splits
+from helpers import NEURAL_METHODS, build_method, options_for, same_weights, splits
 
-from batches import Sources
-from graphs import GraphedUpdate, fastest_update
-from method import Problem
+from domaingen.data.batches import Sampler
+from domaingen.data.style import Restyled
+from domaingen.networks.timm_models import DINOV2_SMALL
+from domaingen.training.graphs import GraphedUpdate, fastest_update
+from domaingen.training.method import Problem
 from predict import Predictor
-from presets import DINOV2_SMALL
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 CUDA = torch.device("cuda:0")
@@ -25,7 +27,7 @@ def usual_settings_afterwards():
 @pytest.mark.parametrize(
     ("method", "flags"),
     [
-        *((method, {}) for method in BUILDERS),
+        *((method, {}) for method in NEURAL_METHODS),
         ("er", {"schedule": "alg1"}),
         ("er", {"backbone": "resnet18", "augment": True, "image_size": 32}),
         ("er", {"recipe": "strong"}),
@@ -38,14 +40,16 @@ def test_a_graph_takes_the_steps_that_python_takes(method, flags):
 
     def trained(graphed):
         torch.manual_seed(0)
-        built = BUILDERS[method](options, Problem(("a", "b"), (3, 32, 32), (5, 9, 7)))
+        built = build_method(options, Problem(("a", "b"), (3, 32, 32), (5, 9, 7)))
         built.prepare(CUDA)
-        sources, losses = Sources(splits(), options, CUDA), []
-        update = fastest_update(built.train(), sources) if graphed else built.update
+        sources, losses = Sampler(splits(), options, CUDA), []
+        update = (
+            fastest_update(built.train(), sources) if graphed else partial(built.update, Restyled(sources, options))
+        )
         assert isinstance(update, GraphedUpdate) == graphed
         for step in range(8):
             built.anneal(step / 8)
-            losses.append(update(sources)["loss_cls"].item())
+            losses.append(update()["loss_cls"].item())
         return losses, built.state_dict()
 
     with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):

@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -7,11 +8,22 @@ import zipfile
 from helpers import ROOT
 
 
-def test_the_wheel_trains_and_predicts_outside_the_checkout(clean, tmp_path):
-    source, site, work = tmp_path / "source", tmp_path / "site", tmp_path / "work"
-    source.mkdir()
+def copy_source(source):
+    shutil.copytree(ROOT / "domaingen", source / "domaingen")
     for path in (*ROOT.glob("*.py"), *(ROOT / name for name in ("pyproject.toml", "requirements.txt", "README.md"))):
         shutil.copy(path, source)
+
+
+def test_an_editable_install_is_refused(tmp_path):
+    copy_source(tmp_path)
+    code = "from setuptools.build_meta import build_editable; build_editable('dist')"
+    done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode and "Work in the checkout" in done.stderr
+
+
+def test_the_wheel_trains_and_predicts_outside_the_checkout(clean, tmp_path):
+    source, site, work = tmp_path / "source", tmp_path / "site", tmp_path / "work"
+    copy_source(source)
 
     def run(*words):
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, (work, site)))}
@@ -24,6 +36,8 @@ def test_the_wheel_trains_and_predicts_outside_the_checkout(clean, tmp_path):
     run(sys.executable, "-m", "pip", "wheel", *offline, "--wheel-dir", tmp_path, source)
     (wheel,) = tmp_path.glob("*.whl")
     assert {name.split("/")[0].split("-")[0] for name in zipfile.ZipFile(wheel).namelist()} == {"domaingen"}
+    needs = zipfile.Path(wheel, "-".join(wheel.name.split("-")[:2]) + ".dist-info/METADATA").read_text()
+    assert "Requires-Dist: torch" in needs and not re.search("Requires-Dist: (pytest|hypothesis)", needs)
     run(sys.executable, "-m", "pip", "install", *offline, "--target", site, wheel)
 
     for name in ("datasets", "models", "config"):  # the user's own, or Hugging Face's

@@ -8,10 +8,9 @@ from hypothesis import strategies as st
 from safetensors.torch import save_file
 from torch import nn
 
-import pretrained
-import winograd
-from checkpoints import read
-from messages import UserError
+from domaingen.errors import UserError
+from domaingen.networks import winograd
+from domaingen.networks.saving import read_checkpoint
 from models import IMAGENET_MEAN, IMAGENET_STD, Classifier, Head, Spec
 
 
@@ -79,7 +78,7 @@ def test_weights_from_a_file_give_torchvisions_features(resnet, tmp_path, name):
         state = {"state_dict": {f"module.{key}": value for key, value in state.items()}}
     (save_file if path.suffix == ".safetensors" else torch.save)(state, path)
     network, pixels = classifier("resnet18").eval(), torch.randint(256, (2, 3, 32, 32), dtype=torch.uint8)
-    pretrained.load_pretrained(network, str(path))
+    network.kind.load(network, str(path))
     normalized = torchvision.transforms.functional.normalize(pixels / 255, [0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
     torch.testing.assert_close(resnet.fc(network.features(pixels)), resnet(normalized), rtol=1e-4, atol=1e-4)
 
@@ -88,7 +87,7 @@ def test_alexnets_fc6_and_fc7_are_loaded_into_the_classifier(tmp_path):
     stock = torchvision.models.alexnet().eval()
     torch.save(stock.state_dict(), tmp_path / "alexnet.pth")
     network = classifier("alexnet", 224, head=Head((4096, 4096), (0, 1))).eval()
-    pretrained.load_pretrained(network, str(tmp_path / "alexnet.pth"))
+    network.kind.load(network, str(tmp_path / "alexnet.pth"))
     x = torch.randn(1, 3, 224, 224)
     torch.testing.assert_close(stock.classifier[-1](network.head[:-1](network.backbone(x))), stock(x))
 
@@ -112,5 +111,5 @@ def test_freeze_bn_holds_through_training_and_validation(train, clean, frozen):
     run = train(
         clean, "deepall", backbone="resnet18", weights="none", image_size=32, epochs=2, batch_size=24, freeze_bn=frozen
     )
-    weights = read(run.folder / "last.pt")["weights"]
+    weights = read_checkpoint(run.folder / "last.pt")["weights"]
     assert all(not value.any() for name, value in weights.items() if name.endswith("running_mean")) == frozen

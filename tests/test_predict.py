@@ -6,17 +6,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import pictures, run_script
+from helpers import NEURAL_METHODS, pictures, run_script
 from PIL import Image
 
-from batches import Pool
-from config import NEURAL
-from engine import infer
-from messages import UserError
+from domaingen.data.batches import Pool
+from domaingen.errors import UserError
+from domaingen.training.loop import infer
 from predict import Predictor
 
 
-@pytest.mark.parametrize("method", NEURAL)
+@pytest.mark.parametrize("method", NEURAL_METHODS)
 def test_it_reproduces_the_test_accuracy_from_the_checkpoint_alone(train, folder, tmp_path, method):
     run = train(folder, method, steps=12, image_size=20)
     expected, predictor = run.result()["test_acc"], Predictor(shutil.copy(run.folder / "best.pt", tmp_path), "cpu")

@@ -1,0 +1,1 @@
+"""The plumbing under the scripts. It never imports them: they hand it their networks, datasets and methods."""

@@ -1,0 +1,44 @@
+"""What a command tells its user when something is wrong or worth knowing."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class UserError(Exception):
+    """A problem that the user can fix. Its message names the file or flag, and the remedy."""
+
+
+def note(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+def explain(error: BaseException) -> str | None:
+    """The message for a fault of the input or the machine; None for a bug, which keeps its traceback."""
+    if isinstance(error, UserError):
+        return str(error)
+    if isinstance(error, OSError):
+        return f"{error}. Check the path, its permissions and the free disk space, then run the same command again."
+    out_of_memory = any(sign in str(error) for sign in ("out of memory", "can't allocate memory"))
+    if isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and out_of_memory):
+        return "out of memory. Lower --batch-size or --image-size, or choose a smaller --backbone."
+    return None
+
+
+@contextmanager
+def clear_errors() -> Iterator[None]:
+    """Wraps a command, so that it ends with a message and an exit status instead of a traceback."""
+    sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")  # type: ignore[union-attr]  # for any file name
+    try:
+        yield
+    except KeyboardInterrupt:
+        note("\ninterrupted. Run the same command again to continue.")
+        sys.exit(130)
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        sys.stdout = None
+        sys.exit(141)
+    except Exception as error:
+        message = explain(error)
+        if message is None:
+            raise
+        sys.exit(f"error: {message}")

@@ -1,0 +1,1 @@
+"""What the networks of models.py stand on."""

@@ -1,0 +1,83 @@
+"""The experiments of run_all.sh: which settings, on which data, for how many seeds."""
+
+from dataclasses import dataclass
+
+from domaingen.options import Flags
+from domaingen.reports.published import ALPHA_ROWS
+
+ER_FAMILY = ("deepall", "basic_adv", "er")
+VARIANTS = ("disent_final", "disent_latent", "disent_finetune")
+DISENT_TABLE = ("svm", "rf", "adaboost", "mlp", "dann", *VARIANTS)
+
+
+@dataclass(frozen=True)
+class Suite:
+    about: str
+    dataset: str
+    rows: tuple[Flags, ...]  # each runs on every target with every seed
+    seeds: int
+    needs_gpu: bool = False  # days or weeks on a CPU
+    open_to_any_method: bool = False  # --methods replaces the rows instead of choosing among them
+
+
+def rows(methods: tuple[str, ...], **flags: object) -> tuple[Flags, ...]:
+    return tuple({"method": method, **flags} for method in methods)
+
+
+def paper(methods: tuple[str, ...] = ER_FAMILY, **flags: object) -> tuple[Flags, ...]:
+    """A table keeps its paper's settings on a user's folder too."""
+    return rows(methods, recipe="paper", **flags)
+
+
+def strong(methods: tuple[str, ...] = ("deepall",), **flags: object) -> tuple[Flags, ...]:
+    return rows(methods, recipe="strong", **flags)
+
+
+ALEXNET = paper(backbone="alexnet")
+ALPHAS = tuple(
+    ALEXNET[2] | {"a1": a1, "a2": float(a2), "a3": float(a3)} if a2 or a3 else ALEXNET[1] | {"a1": a1}
+    for a1, a2, a3 in ALPHA_ROWS
+)
+FROZEN = strong(("deepall", "er"), frozen=True) + strong(frozen=True, backbone="vit_base_patch14_dinov2.lvd142m")
+SMALL_PARTS = ("average", "label_smoothing", "shift_scale", "random_conv", "amplitude_mix")
+WITHOUT_A_PART: tuple[Flags, ...] = ({"backbone": "cnn"}, *({part: 0.0} for part in SMALL_PARTS))
+ABLATION = strong(("deepall", "er", "mlp", "disent_latent")) + tuple(strong()[0] | part for part in WITHOUT_A_PART)
+
+SUITES = {
+    "demo": Suite("both papers' methods, on built-in digits", "demo", rows((*ER_FAMILY, *DISENT_TABLE)), 1),
+    "digits_dg": Suite("DisEnt, Table 1", "digits_dg", rows(DISENT_TABLE), 3),
+    "disent_search": Suite(
+        "DisEnt's search for the domain width and alpha", "digits_dg", rows(VARIANTS, search=True), 1
+    ),
+    "rotated_mnist": Suite("ER, Table 1", "rotated_mnist", paper(), 10),
+    "rotated_mnist_alg1": Suite(
+        "ER, Table 1, by the printed algorithm", "rotated_mnist", paper(("er",), schedule="alg1"), 1
+    ),
+    "rotated_cifar10": Suite("ER, Table 2", "rotated_cifar10", ALEXNET, 5, needs_gpu=True),
+    "vlcs_decaf": Suite("ER, Table 3, MLP", "vlcs_decaf", paper(), 20),
+    "vlcs": Suite("ER, Table 3, end to end", "vlcs", ALEXNET, 20, needs_gpu=True),
+    "pacs_alexnet": Suite("ER, Table 4", "pacs", ALEXNET, 5, needs_gpu=True),
+    "pacs_alphas": Suite("ER, Table 5", "pacs", ALEXNET + ALPHAS, 5, needs_gpu=True),
+    "pacs_unweighted": Suite(
+        "ER, without the class-weighted loss",
+        "pacs",
+        (ALEXNET[2], ALEXNET[2] | {"class_weights": False}),
+        5,
+        needs_gpu=True,
+    ),
+    "pacs_resnet18": Suite("ER, Table 6", "pacs", paper(backbone="resnet18"), 5, needs_gpu=True),
+    "pacs_resnet50": Suite("ER, Table 6", "pacs", paper(backbone="resnet50"), 5, needs_gpu=True),
+    "strong_rotated_mnist": Suite("the strong recipe", "rotated_mnist", strong(), 3),
+    "strong_digits": Suite("the strong recipe", "digits_dg", strong(), 3),
+    "strong_pacs_resnet18": Suite("the strong recipe", "pacs", strong(backbone="resnet18"), 3, needs_gpu=True),
+    "strong_pacs": Suite("the strong recipe, from DINOv2-S", "pacs", strong(), 3, needs_gpu=True),
+    "frozen_pacs": Suite("on DINOv2's fixed features", "pacs", FROZEN, 3),
+    "ablation": Suite(
+        "the strong recipe less each part, and with ER and DisEnt", "digits_dg", ABLATION, 3, needs_gpu=True
+    ),
+}
+FIGURE_1 = "figure1"  # ER's simulated experiment, which has no targets or seeds to loop over
+
+
+def folder_suite(dataset: str) -> Suite:
+    return Suite("DeepAll, Basic-Adv and ER", dataset, rows(ER_FAMILY), 3, open_to_any_method=True)
