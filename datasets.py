@@ -1,20 +1,20 @@
-"""The benchmarks, and users' folders, as named domains.
+"""The benchmarks, and users' folders and tables, as named domains.
 
-python datasets.py check NAME_OR_FOLDER    counts, class gaps, unreadable files, duplicates, a contact sheet
-python datasets.py download NAME           fetch a benchmark into --data-dir
+python datasets.py check DATASET    counts, class gaps, unreadable files, duplicates, a contact sheet
+python datasets.py download NAME    fetch a benchmark into --data-dir
 
 Benchmarks: demo, digits_dg, rotated_mnist, rotated_cifar10, pacs, vlcs, vlcs_decaf
 """
 
 from domaingen.cli import add_options, command_parser
-from domaingen.options import Options
+from domaingen.options import COLUMNS, Options
 
 if __name__ == "__main__":  # ahead of the slow imports, so that --help answers at once
     parser = command_parser(__doc__)
     parser.add_argument("action", choices=("check", "download"))
-    parser.add_argument("dataset", metavar="NAME_OR_FOLDER")
+    parser.add_argument("dataset", help="a benchmark, a folder or a .csv table")
     parser.add_argument("--url", help="download: a zip or tar archive to use instead of the usual links")
-    for place in ("data_dir", "cache_dir", "out"):
+    for place in ("data_dir", "cache_dir", "out", *COLUMNS):
         add_options(parser, [place], default=getattr(Options, place))
     arguments = parser.parse_args()
 
@@ -24,12 +24,16 @@ from pathlib import Path
 
 import numpy as np
 
-from domaingen.data.domains import Benchmark, Dataset, hash_rows, image_folder, in_memory
+from domaingen.data.cache import cached
+from domaingen.data.domains import OWN_COPY, Benchmark, Dataset, hash_rows, image_folder, in_memory, of_files
 from domaingen.data.downloads import Download, drive, fetch, open_torchvision
-from domaingen.data.folders import fold, normal, scan
-from domaingen.data.images import Decoded, cached, typical_side
+from domaingen.data.folders import TABLE_SUFFIXES, fold, normal
+from domaingen.data.images import Decoded, Reading, typical_side
+from domaingen.data.layout import scan
 from domaingen.data.synthetic import ANGLES, DEMO_DOMAINS, DEMO_SIDE, demo_domains, rotated_domains
+from domaingen.data.table import read_images
 from domaingen.errors import UserError, clear_errors
+from domaingen.options import Flags
 from domaingen.storage import digest, file_digest
 
 DECAF_FILES = ("Caltech101", "LabelMe", "SUN09", "VOC2007")
@@ -80,12 +84,12 @@ def rotated_folder(benchmark: Benchmark, root: Path, seed: int) -> Dataset:
     paths, classes = [image.path for image in images], np.array([image.folders[0] for image in images])
     side = typical_side(paths)
 
-    def base(rows: np.ndarray, size: int, cache_dir: Path) -> Decoded:
-        whole = cached(paths, str(root.resolve()), min(size, side), cache_dir)
+    def base(rows: np.ndarray, reading: Reading, cache_dir: Path) -> Decoded:
+        whole = cached(paths, str(root.resolve()), replace(reading, size=min(reading.size, side)), cache_dir)
         if whole.errors:
             listed = "".join(f"\n  {paths[row]}: {reason}" for row, reason in whole.errors.items())
             raise UserError(f"remove or replace the unreadable image(s):{listed}")
-        return Decoded(whole.pixels[rows], [whole.hashes[row] for row in rows], {})
+        return whole.take(rows)
 
     origin = digest([(image.folders[0], file_digest(Path(image.path))) for image in images])
     return rotated_domains(benchmark, classes, CIFAR_PER_CLASS, seed, origin, side, base)
@@ -100,7 +104,7 @@ VLCS = Benchmark(
         ("VLCS", "vlcs"), "{CALTECH,LABELME,PASCAL,SUN}/{train,crossval,test}/{class}/images (or DomainBed's layout)",
         drive("1r0WL5DDqKfSPp9E3tRENwHaXNs1olLZd", "1skwblH1_okBwxWxmRsp9_qi15hyPpxg8"),
     ),
-    traits=("photos",), backbone="alexnet", val_fraction=0.3, tests_on_val=True,
+    traits=("photos",), backbone="alexnet", val_fraction=0.3, tests_on_val=True, has_cut_jpegs=True,
 )  # fmt: skip
 
 BENCHMARKS = {benchmark.name: benchmark for benchmark in (
@@ -113,7 +117,7 @@ BENCHMARKS = {benchmark.name: benchmark for benchmark in (
         ),
     ),
     replace(
-        ROTATED, name="rotated_mnist", read=read_mnist, traits=("rotated", "own_size"),
+        ROTATED, name="rotated_mnist", read=read_mnist, backbone="wide_cnn", traits=("rotated", "own_size"),
         download=Download(("MNIST/raw",), "the four unzipped IDX files", torchvision="MNIST"),
     ),
     replace(
@@ -137,19 +141,38 @@ BENCHMARKS = {benchmark.name: benchmark for benchmark in (
 )}  # fmt: skip
 
 
-def open_dataset(name: str, data_dir: Path, seed: int = 0) -> Dataset:
-    """Lists a benchmark or a folder. A benchmark that is missing is downloaded."""
+def fetched(benchmark: Benchmark, data_dir: Path, url: str | None = None) -> Path:
+    """Its folder. If it is missing it is downloaded, and kept only if it has the benchmark's domains."""
+
+    def verify(folder: Path) -> None:
+        found = benchmark.read(benchmark, folder, 0).domains
+        if missing := set(benchmark.domains) - set(found):
+            raise UserError(f"the archive lacks the domain(s) {', '.join(sorted(missing))}")
+
+    if not (download := benchmark.download):
+        return data_dir
+    return fetch(benchmark.name, replace(download, urls=(url,)) if url else download, data_dir, verify)
+
+
+def open_dataset(flags: Flags) -> Dataset:
+    """Lists the benchmark, folder or table of --dataset."""
+    name, data_dir, seed = flags["dataset"], flags.get("data_dir", Options.data_dir), flags.get("seed", Options.seed)
     if benchmark := BENCHMARKS.get(name):
-        return benchmark.read(
-            benchmark, fetch(name, benchmark.download, data_dir) if benchmark.download else data_dir, seed
-        )
-    folder = name.removeprefix("rotated:")
-    root = next((path for path in (Path(folder).expanduser(), data_dir / folder) if folder and path.is_dir()), None)
-    if root is None:
-        raise UserError(f"--dataset: '{folder}' is neither a folder nor one of: {', '.join(BENCHMARKS)}")
-    title = normal(root.resolve().name)
-    own = replace(OWN, name=title) if folder == name else replace(ROTATED, name=f"rotated_{title}")
-    return own.read(own, root, seed)
+        return benchmark.read(benchmark, fetched(benchmark, data_dir), seed)
+    given = name.removeprefix("rotated:")
+    path = next((path for path in (Path(given).expanduser(), data_dir / given) if given and path.exists()), Path("?"))
+    if given == name and path.suffix.lower()[1:] in TABLE_SUFFIXES and path.is_file():
+        return of_files(own_images(path.stem), read_images(path, flags), path)
+    if not path.is_dir():
+        raise UserError(f"--dataset: '{given}' is not a folder, a .csv table, or one of: {', '.join(BENCHMARKS)}")
+    title = normal(path.resolve().name)
+    benchmark = own_images(title) if given == name else replace(ROTATED, name=f"rotated_{title}")
+    return benchmark.read(benchmark, path, seed)
+
+
+def own_images(title: str) -> Benchmark:
+    """A benchmark that is opened by its path follows other rules, so its runs and tables get another name."""
+    return replace(OWN, name=normal(title) + (OWN_COPY if title in BENCHMARKS else ""))
 
 
 def is_missing(name: str, data_dir: Path) -> bool:
@@ -165,7 +188,7 @@ def download_benchmark(name: str, data_dir: Path, url: str | None) -> str:
         return f"{name} is built in: there is nothing to download"
     if url and download.torchvision:
         raise UserError(f"--url is for archives of images; torchvision downloads {name}")
-    return f"{name} is in {fetch(name, replace(download, urls=(url,)) if url else download, data_dir)}"
+    return f"{name} is in {fetched(BENCHMARKS[name], data_dir, url)}"
 
 
 if __name__ == "__main__":
@@ -175,4 +198,4 @@ if __name__ == "__main__":
         else:
             from domaingen.reports.inspection import check  # slow to import
 
-            check(open_dataset(arguments.dataset, arguments.data_dir), arguments.cache_dir, arguments.out)
+            check(open_dataset(vars(arguments)), arguments.cache_dir, arguments.out)

@@ -1,43 +1,63 @@
 """Labels images with a trained model. Writes CSV to standard output: path,label,confidence.
 
 python predict.py runs/RUN/best.pt photo.jpg more_photos/
+python predict.py runs/RUN/best.pt labelled_folder_or.csv --scores
+python predict.py runs/RUN/best.pt --export model.onnx
 """
 
 from pathlib import Path
 
 from domaingen.cli import add_options, command_parser
-from domaingen.options import COUNT
+from domaingen.options import COLUMNS, COUNT, Options
 
 if __name__ == "__main__":  # ahead of the slow imports, so that --help answers at once
     parser = command_parser(__doc__)
     parser.add_argument("checkpoint", type=Path, help="a run's best.pt, or its folder")
-    parser.add_argument("inputs", type=Path, nargs="+", metavar="IMAGE_OR_FOLDER")
+    parser.add_argument("inputs", type=Path, nargs="*", metavar="IMAGE_FOLDER_OR_CSV")
     parser.add_argument("--top-k", type=COUNT, default=1, help="add label_2, confidence_2 and so on (default: 1)")
-    parser.add_argument("--features", type=Path, metavar="FILE.npy", help="save a row of features per row of CSV")
+    task = parser.add_mutually_exclusive_group()
+    task.add_argument("--features", type=Path, metavar="FILE.npy", help="save a row of features per row of CSV")
+    task.add_argument("--scores", action="store_true", help="score labelled images, by domain, as a run's target is")
+    task.add_argument("--export", type=Path, metavar="MODEL.onnx", help="write the model for onnxruntime")
     parser.add_argument("--batch-size", type=COUNT, help="(default: by device and image size)")
-    add_options(parser, ["device"], default="auto")
-    arguments = parser.parse_args()
+    for name in ("device", *COLUMNS):
+        add_options(parser, [name], default=getattr(Options, name))
+    arguments = parser.parse_intermixed_args()
+    if bool(arguments.inputs) == bool(arguments.export):
+        parser.error("give either images, folders or tables to label, or --export MODEL.onnx")
 
+import argparse
 import csv
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
-from typing import BinaryIO, NamedTuple
+from dataclasses import replace
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import torch
+from PIL import Image
 
-from checkpoints import load_network
-from domaingen.data.folders import walk
-from domaingen.data.images import decode_in_chunks
+from checkpoints import checkpoint_of, load_network
+from domaingen.data.arrays import pictures_in
+from domaingen.data.folders import TABLE_SUFFIXES, ImageFile, fold, walk
+from domaingen.data.images import Picture, decode_in_chunks
+from domaingen.data.layout import scan
+from domaingen.data.table import listed_paths, read_images
 from domaingen.errors import UserError, clear_errors, note
-from domaingen.hardware import has_bf16, inference_batch_size, pick_device, tune, upload
+from domaingen.hardware import fastest_precision, inference_batch_size, pick_device, tune, upload
+from domaingen.networks.export import export_onnx
+from domaingen.networks.int8 import has_int8
+from domaingen.networks.network import HALVES, Network
+from domaingen.options import Flags
 from domaingen.storage import as_cell, atomic_write
+from domaingen.training.scores import target_scores
 
 
 class Prediction(NamedTuple):
-    path: str
+    path: str  # for an image in memory, its place among the inputs: <image 0>
     label: str
     confidence: float
     probabilities: np.ndarray  # in the order of `Predictor.classes`
@@ -53,54 +73,82 @@ class Predictor:
     """A checkpoint, with the preprocessing that it was trained with. `network` is the torch module."""
 
     def __init__(self, checkpoint: str | Path, device: str = "auto") -> None:
-        checkpoint, self.device = Path(checkpoint), pick_device(device)
-        path = checkpoint / "best.pt" if checkpoint.is_dir() else checkpoint
-        self.network = load_network(path).fold_batch_norms().to(self.device)
-        self.network.bf16 &= has_bf16(self.device)
+        self.device = pick_device(device)
+        network = load_network(checkpoint)
+        if network.precision not in (fastest_precision(self.device, is_large=True), has_int8(self.device) and "int8"):
+            network.precision = "fp32"
+        self.network = network.for_inference().place(self.device)
         self.classes = self.network.spec.classes
 
-    def __call__(self, *inputs: str | Path) -> list[Prediction]:
-        """Predictions for image files and folders. An unreadable image raises; `stream` reports it and goes on."""
+    def __call__(self, *inputs: Any) -> list[Prediction]:
+        """For files, folders, PIL images, arrays, tensors, bytes, and lists of those.
+
+        An unreadable image raises; `stream` reports it and goes on.
+        """
         predictions = []
-        for item in self.stream(image_paths(inputs)):
+        for item in self.stream(list(each_picture(inputs))):
             if isinstance(item, Unreadable):
                 raise UserError(f"cannot read {item.path}: {item.reason}")
             predictions.append(item)
         return predictions
 
-    def stream(self, paths: Sequence[str], batch_size: int | None = None) -> Iterator[Prediction | Unreadable]:
+    def stream(self, paths: Sequence[Picture], batch_size: int | None = None) -> Iterator[Prediction | Unreadable]:
         """One item for each path, in order, with memory that does not grow with their number."""
-        spec, remaining = self.network.spec, iter(paths)
-        if not self.network.is_image:
-            raise UserError("this model was trained on precomputed features, so it cannot label image files")
-        batch_size = batch_size or inference_batch_size(self.device, spec.image_size)
+        require_images(network := self.network)
+        names = (str(path) if isinstance(path, str | Path) else f"<image {i}>" for i, path in enumerate(paths))
+        batch_size = batch_size or inference_batch_size(self.device, network.image_size)
         overlap = self.device.type != "cpu"  # there, a decoding thread would stall the network's own
-        for chunk in decode_in_chunks(paths, spec.input_shape[1], spec.input_shape[0], batch_size, overlap):
+        for chunk in decode_in_chunks(paths, replace(network.reading, fingerprints=False), batch_size, overlap):
             with torch.no_grad():
-                features = self.network.features(upload(chunk.pixels, self.device))
-                probabilities = self.network.classify(features).softmax(1)
-            for row, (shares, vector) in enumerate(
-                zip(probabilities.cpu().numpy(), features.cpu().numpy(), strict=True)
-            ):
+                features = network.features(upload(chunk.pixels, self.device))
+                probabilities = network.probabilities(features).cpu().numpy()
+            for row, (shares, vector) in enumerate(zip(probabilities, features.cpu().numpy(), strict=True)):
                 if row in chunk.errors:
-                    yield Unreadable(next(remaining), chunk.errors[row])
+                    yield Unreadable(next(names), chunk.errors[row])
                 else:
-                    yield Prediction(
-                        next(remaining), self.classes[shares.argmax()], float(shares.max()), shares, vector
-                    )
+                    yield Prediction(next(names), self.classes[shares.argmax()], float(shares.max()), shares, vector)
 
 
-def image_paths(inputs: Sequence[str | Path]) -> list[str]:
+def require_images(network: Network) -> None:
+    if not network.is_image:
+        raise UserError("this model was trained on precomputed features, so it cannot label image files")
+
+
+def each_picture(given: Any) -> Iterator[Picture]:
+    if isinstance(given, str | os.PathLike):
+        yield from image_paths([os.fspath(given)])
+    elif isinstance(given, Image.Image):
+        yield given
+    elif isinstance(given, bytes | bytearray | memoryview):
+        yield bytes(given)
+    elif hasattr(given, "read"):
+        yield given.read()
+    elif isinstance(given, torch.Tensor) or (isinstance(given, np.ndarray) and given.dtype.kind not in "UO"):
+        yield from pictures_in(given)
+    elif isinstance(given, Iterable):
+        for item in given:
+            yield from each_picture(item)
+    else:
+        raise UserError(f"a {type(given).__name__} is no image. Give a path, a PIL image, an array, a tensor or bytes.")
+
+
+def is_table(path: str | Path) -> bool:
+    return Path(path).suffix.lower()[1:] in TABLE_SUFFIXES
+
+
+def image_paths(inputs: Sequence[str | Path], columns: Flags | None = None) -> list[str]:
     paths = []
     for given in map(str, inputs):
-        if not os.path.isdir(given):
+        if is_table(given):
+            paths += listed_paths(Path(given), columns or {})
+        elif os.path.isdir(given):
+            found = walk(given, read_splits=False)
+            if not found.images:
+                raise UserError(f"{given} holds no images")
+            found.note_others()
+            paths += [image.path for image in found.images]
+        else:
             paths.append(given)
-            continue
-        found = walk(given, read_splits=False)
-        if not found.images:
-            raise UserError(f"{given} holds no images")
-        found.note_others()
-        paths += [image.path for image in found.images]
     return paths
 
 
@@ -111,13 +159,9 @@ def _write_npy_header(file: BinaryIO, rows: int, width: int) -> None:
 
 
 def write_predictions(
-    checkpoint: Path, inputs: list[Path], top_k: int, features: Path | None, batch_size: int | None, device: str
+    predictor: Predictor, paths: list[str], top_k: int, features: Path | None, batch_size: int | None
 ) -> None:
-    if features and features.suffix != ".npy":
-        raise UserError(f"--features takes the name of a .npy file to write, not {features}")
-    predictor = Predictor(checkpoint, device)
-    tune(predictor.device, predictor.network.bf16)
-    paths, labelled, width = image_paths(inputs), 0, predictor.network.feature_dim
+    labelled, width = 0, predictor.network.feature_dim
     top_k = min(top_k, len(predictor.classes))
     table = csv.writer(sys.stdout, lineterminator="\n")
     with ExitStack() as stack:
@@ -142,6 +186,55 @@ def write_predictions(
         raise UserError(f"{len(paths) - labelled} of {len(paths)} image(s) could not be read; the rest are labelled")
 
 
+def write_scores(predictor: Predictor, images: list[ImageFile], batch_size: int | None) -> None:
+    """A row for each domain, under the names that result.json has."""
+    index = {fold(name): i for i, name in enumerate(predictor.classes)} | {
+        n: i for i, n in enumerate(predictor.classes)
+    }
+    names, spellings = list(predictor.classes), sorted({image.folders[1] for image in images})
+    unseen = [name for name in spellings if name not in index and fold(name) not in index]
+    if unseen == spellings:
+        raise UserError(f"the model knows none of the classes {', '.join(unseen[:9])}. It has: {', '.join(names)}")
+    if unseen:
+        note(f"warning: the model lacks the class(es) {', '.join(unseen)}; their images count as errors")
+    index |= {name: len(names) + i for i, name in enumerate(unseen)}
+    by_domain = defaultdict(list)
+    for image, item in zip(images, predictor.stream([image.path for image in images], batch_size), strict=True):
+        if isinstance(item, Unreadable):
+            raise UserError(f"cannot read {item.path}: {item.reason}. Replace or remove it.")
+        domain, name = image.folders[:2]
+        by_domain[domain].append((index[name if name in index else fold(name)], index[item.label], item.confidence))
+    table, overall = csv.writer(sys.stdout, lineterminator="\n"), ("test_acc", "test_balanced_acc", "test_ece")
+    table.writerow(["domain", "n_test", *overall, *(f"recall_{name}" for name in names + unseen)])
+    for domain, rows in by_domain.items():
+        labels, predicted, confidence = map(np.array, zip(*rows, strict=True))
+        scores = target_scores(labels, predicted, confidence, names + unseen)
+        recall = map(scores["test_recall"].get, names + unseen)
+        table.writerow([as_cell(domain), len(rows), *(scores[name] for name in overall), *recall])
+
+
+def main(arguments: argparse.Namespace) -> None:
+    for option, suffix in (("features", ".npy"), ("export", ".onnx")):
+        if (path := getattr(arguments, option)) and path.suffix != suffix:
+            raise UserError(f"--{option} takes the name of a {suffix} file to write, not {path}")
+    if others := [
+        path for path in arguments.inputs if checkpoint_of(path).suffix == ".pt" and checkpoint_of(path).exists()
+    ]:
+        raise UserError(f"{arguments.checkpoint} and {others[0]} are both models. Give one checkpoint, then images.")
+    if arguments.export:
+        require_images(network := load_network(arguments.checkpoint))
+        export_onnx(network, arguments.export)
+        return
+    predictor, columns = Predictor(arguments.checkpoint, arguments.device), vars(arguments)
+    tune(predictor.device, predictor.network.precision in HALVES)
+    if arguments.scores:
+        listed = (read_images(path, columns) if is_table(path) else scan(path) for path in arguments.inputs)
+        write_scores(predictor, [image for images in listed for image in images], arguments.batch_size)
+    else:
+        paths = image_paths(arguments.inputs, columns)
+        write_predictions(predictor, paths, arguments.top_k, arguments.features, arguments.batch_size)
+
+
 if __name__ == "__main__":
     with clear_errors():
-        write_predictions(**vars(arguments))
+        main(arguments)

@@ -14,36 +14,50 @@ if __name__ == "__main__":  # ahead of the slow imports, so that --help answers 
     parser.add_argument("--no-figures", dest="figures", action="store_false", help="write the tables only")
     arguments = parser.parse_args()
 
+import re
 from collections.abc import Collection, Sequence
 
 import train_baselines as train_baselines  # tables need every method's name and baselines
-from domaingen.errors import clear_errors
+from domaingen.errors import UserError, clear_errors
 from domaingen.reports.comparison import Comparison, compare
+from domaingen.reports.latex import as_latex
 from domaingen.reports.records import read_records, write_records
-from domaingen.reports.tables import Grid, as_latex, as_markdown, as_text, latex_text, markdown_text
+from domaingen.reports.tables import Grid, as_markdown, as_text, markdown_text
 from domaingen.storage import exclusive, slug, write_csv, write_text
 
 
-def sections(comparison: Comparison) -> dict[str, Grid]:
-    name = comparison.caption()
+def sections(comparison: Comparison) -> dict[str, tuple[str, Grid]]:
+    """By a short name: the title and the table."""
+    seeds, paired = "in percent, mean ± std over n seeds", "in points, with 95% intervals over n seeds"
     grids = {
-        f"{name}: target accuracy in percent, mean ± std over n seeds": comparison.accuracy("test_acc"),
-        f"{name}: accuracy on fresh images at the target's angle": comparison.accuracy("fresh_acc"),
-        f"{name}: paired differences in points, with 95% intervals over n seeds": comparison.paired_differences(),
+        "accuracy": (f"target accuracy {seeds}", comparison.accuracy("test_acc")),
+        "fresh": (f"accuracy on fresh images at the target's angle, {seeds}", comparison.accuracy("fresh_acc")),
+        "paired": (f"paired differences {paired}", comparison.paired_differences()),
     }
-    return {title: grid for title, grid in grids.items() if len(grid) > 1}
+    if comparison.is_uneven:
+        balanced = "test_balanced_acc"
+        grids["balanced"] = (f"balanced accuracy {seeds}", comparison.accuracy(balanced))
+        grids["paired-balanced"] = (
+            f"paired differences of balanced accuracy {paired}",
+            comparison.paired_differences(balanced),
+        )
+        grids["recall"] = (f"recall of the worst classes {seeds}", comparison.recalls())
+    grids["untested"] = (f"trained with no target; validation accuracy {seeds}", comparison.without_a_target())
+    return {key: (f"{comparison.caption()}: {title}", grid) for key, (title, grid) in grids.items() if len(grid) > 1}
 
 
 def write_tables(comparison: Comparison, folder: Path) -> str:
-    grids = sections(comparison).items()
-    text = "\n\n".join(f"{title}\n\n{as_text(grid)}" for title, grid in grids)
+    grids = sections(comparison)
+    text = "\n\n".join(f"{title}\n\n{as_text(grid)}" for title, grid in grids.values())
+    if mixed := comparison.mixed_code():
+        text += f"\n\nThe code changed between the runs of: {'; '.join(mixed)}. Run their sweep again, with --rerun."
     write_text(folder / "table.txt", text + "\n")
-    write_text(
-        folder / "table.md", "\n".join(f"{markdown_text(title)}\n\n{as_markdown(grid)}\n" for title, grid in grids)
-    )
+    markdown = (f"{markdown_text(title)}\n\n{as_markdown(grid)}\n" for title, grid in grids.values())
+    write_text(folder / "table.md", "\n".join(markdown))
+    name = re.sub(r"[^a-zA-Z0-9]+", "-", folder.name).strip("-")
     floats = (
-        f"\\begin{{table*}}\n\\centering\n\\caption{{{latex_text(title)}}}\n{as_latex(grid)}\n\\end{{table*}}\n"
-        for title, grid in grids
+        as_latex(grid, title, f"tab:{name}-{key}", bold_best=not key.startswith(("paired", "recall")))
+        for key, (title, grid) in grids.items()
     )
     write_text(folder / "table.tex", "\n".join(floats))
     write_csv(folder / "table.csv", comparison.long_form())
@@ -52,11 +66,14 @@ def write_tables(comparison: Comparison, folder: Path) -> str:
 
 def report(places: Sequence[Path], out: Path, figures: bool = True, show: Collection[str] | None = None) -> str:
     """Writes everything under `out` and returns the tables; with `show`, only those that hold one of those runs."""
-    records, texts = read_records(places), []
+    texts, kept = [], out / "runs.csv"
+    if missing := [place for place in places if not place.exists()]:
+        raise UserError(f"there is no {missing[0]}. Give the --out folder of some runs, or a runs.csv.")
     with exclusive(out):
-        write_records(out / "runs.csv", records)
+        records = read_records([kept, *places] if kept.exists() else places)
+        write_records(kept, records)
         for comparison in compare(records):
-            if show is None or any(record.name in show for row in comparison.settings for record in row.records):
+            if show is None or any(record.name in show for record in comparison.records):
                 folder = out / f"{slug(comparison.dataset)}-{comparison.data_hash[:6]}"
                 folder.mkdir(exist_ok=True)
                 texts.append(write_tables(comparison, folder))
@@ -64,7 +81,7 @@ def report(places: Sequence[Path], out: Path, figures: bool = True, show: Collec
                     from domaingen.reports.figures import draw_figures  # slow to import
 
                     draw_figures(comparison, folder)
-    return "\n\n".join([*texts, f"{len(records)} run(s) in {out / 'runs.csv'}, with the tables beside it"])
+    return "\n\n".join([*texts, f"{len(records)} run(s) in {kept}, with the tables beside it"])
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Runs suites over their targets and seeds, then reports. Started again, it does only what is missing.
 
 bash run_all.sh demo                             a suite
-bash run_all.sh --dataset FOLDER                 DeepAll, Basic-Adv and ER on your own images
+bash run_all.sh --dataset FOLDER_OR_CSV          DeepAll, Basic-Adv and ER on your own images
 bash run_all.sh digits_dg --dataset FOLDER       a suite's methods on your own images
 SEEDS="0 1" bash run_all.sh pacs_resnet18 --epochs 30
 bash run_all.sh                                  every suite that this machine has the data and the hardware for
@@ -16,22 +16,18 @@ if __name__ == "__main__":  # ahead of the slow imports, so that --help answers 
 import argparse
 import shlex
 import sys
-from functools import cache
 from pathlib import Path
 
-from datasets import BENCHMARKS, is_missing, open_dataset
+from datasets import BENCHMARKS, is_missing
 from domaingen.cli import INSTALLED, command_line, program
-from domaingen.data.domains import Benchmark
 from domaingen.errors import UserError, clear_errors, note
 from domaingen.hardware import pick_device
-from domaingen.options import Flags, Options
-from domaingen.sweeps.local import GIB_PER_SMALL_RUN, GIB_PER_SVM, WHOLE_DEVICE, run_locally
+from domaingen.options import NO_TARGET, Flags, Options
 from domaingen.sweeps.slurm import run_on_slurm, run_slurm_task
 from domaingen.sweeps.suites import FIGURE_1, SUITES, Suite, folder_suite
 from domaingen.training.algorithm import find_method
-from domaingen.training.presets import backbone_of
-from experiment import train
-from models import BACKBONES
+from domaingen.training.search import Outcome, follow
+from experiment import Experiment
 from report import report
 from simulation import simulate
 
@@ -54,23 +50,29 @@ def default_suites(flags: Flags) -> list[str]:
 def look_up(name: str) -> Suite:
     if name in SUITES:
         return SUITES[name]
-    if name in BENCHMARKS or Path(name).is_dir():
+    if name in BENCHMARKS or Path(name).exists():
         return folder_suite(name)
     raise UserError(f"'{name}' is neither a folder nor a suite. Choose from: {', '.join([*SUITES, FIGURE_1])}")
 
 
-def list_jobs(suite: Suite, arguments: argparse.Namespace, flags: Flags) -> list[Flags]:
+def list_jobs(experiment: Experiment, suite: Suite, arguments: argparse.Namespace, flags: Flags) -> list[Flags]:
     """Seed by seed, so that a sweep cut short still has whole tables."""
     name = flags.get("dataset", suite.dataset)
     data_dir = flags.get("data_dir", Options.data_dir)
     unread = arguments.dry_run and is_missing(name, data_dir)
-    domains = list(BENCHMARKS[name].domains if unread else open_dataset(name, data_dir).domains)
-    targets = arguments.targets or [domain for domain in domains if domain not in flags.get("sources", ())]
+    domains = list(BENCHMARKS[name].domains if unread else experiment.dataset(flags | {"dataset": name}).domains)
+    targets = (
+        arguments.targets
+        or list(suite.targets)
+        or [domain for domain in domains if domain not in flags.get("sources", ())]
+    )
+    if len(domains) == 1 and not arguments.targets:
+        targets = [NO_TARGET]
     rows = [row for row in suite.rows if not arguments.methods or row["method"] in arguments.methods]
     if suite.open_to_any_method:
         if arguments.methods:
             rows = [{"method": method} for method in arguments.methods]
-        elif len(flags.get("sources", domains[1:])) < 2 and targets != ["none"]:
+        elif len(flags.get("sources", domains if targets == [NO_TARGET] else domains[1:])) < 2:
             note("note: running deepall alone, because the other methods need two sources beside the target")
             rows = rows[:1]
 
@@ -83,28 +85,16 @@ def list_jobs(suite: Suite, arguments: argparse.Namespace, flags: Flags) -> list
     ]
 
 
-@cache
-def _facts(name: str, data_dir: Path) -> tuple[Benchmark, int]:
-    dataset = open_dataset(name, data_dir)
-    return dataset.benchmark, dataset.side_of(list(dataset.domains))
-
-
-def need_of(job: Flags) -> int:
-    benchmark, side = _facts(job["dataset"], job.get("data_dir", Options.data_dir))
-    backbone = BACKBONES.get(backbone_of(find_method(job["method"]), job, benchmark, side))
-    if not backbone or backbone.load:
-        return WHOLE_DEVICE
-    return GIB_PER_SVM if job["method"] == "svm" and "quick" not in benchmark.traits else GIB_PER_SMALL_RUN
-
-
 def sweep(arguments: argparse.Namespace, flags: Flags) -> None:
-    names, out = arguments.suites, flags.get("out", Options.out)
+    names, out, experiment = arguments.suites, flags.get("out", Options.out), Experiment()
     if not names and "dataset" in flags:
         suites = [folder_suite(flags["dataset"])]
     else:
         names = names or default_suites(flags)
         suites = [look_up(name) for name in names if name != FIGURE_1]
-    jobs = list({command_line(job): job for suite in suites for job in list_jobs(suite, arguments, flags)}.values())
+    jobs = list(
+        {command_line(job): job for suite in suites for job in list_jobs(experiment, suite, arguments, flags)}.values()
+    )
     if suites and not jobs:
         raise UserError("these suites have no runs with those --methods and --sources")
     if arguments.dry_run:
@@ -116,11 +106,17 @@ def sweep(arguments: argparse.Namespace, flags: Flags) -> None:
     if not jobs:
         return
 
-    if arguments.slurm:
-        outcomes = run_on_slurm(jobs, out, arguments.jobs, [*THIS_SCRIPT, "--slurm-task"])
-    else:
-        outcomes = run_locally(train, jobs, list(map(need_of, jobs)), arguments.jobs, flags.get("device", "auto"))
-    if finished := {outcome.folder for outcome in outcomes if outcome.folder}:
+    def run_jobs(batch: list[Flags]) -> list[Outcome]:
+        if arguments.slurm:
+            return run_on_slurm(batch, out, arguments.jobs, [*THIS_SCRIPT, "--slurm-task"])
+        return experiment.run_in_parallel(batch, arguments.jobs)
+
+    chosen = follow([experiment.plan(job | {"role": "sweep"}) for job in jobs], run_jobs)
+    ready = [job for job in chosen if not isinstance(job, UserError)]
+    ran = iter(run_jobs(ready) if ready else [])
+    outcomes = [Outcome(error=str(job)) if isinstance(job, UserError) else next(ran) for job in chosen]
+    experiment.workers.close()
+    if finished := {Path(outcome.folder).name for outcome in outcomes if outcome.folder}:
         print(report([out], out / "report", show=finished))
     failures = [f"\n{command_line(job)}\n  {it.error}" for job, it in zip(jobs, outcomes, strict=True) if it.error]
     if failures:
@@ -130,5 +126,5 @@ def sweep(arguments: argparse.Namespace, flags: Flags) -> None:
 if __name__ == "__main__":
     with clear_errors():
         if given[0].slurm_task:
-            run_slurm_task(given[0].slurm_task, train)
+            run_slurm_task(given[0].slurm_task, Experiment().run)
         sweep(*given)

@@ -25,6 +25,7 @@ from domaingen.data.batches import Sources
 from domaingen.options import Flags, Options
 from domaingen.training.classical import Candidate, Classical, Training
 from domaingen.training.method import Problem, accuracy, scale_gradient
+from domaingen.training.search import Range
 from experiment import run_trainer
 from train_disent import VanillaMLP
 from train_er import DeepAll
@@ -36,6 +37,7 @@ class DANN(VanillaMLP):
     """A domain head on all features, behind a gradient reversal (Ganin et al., 2016)."""
 
     name, uses = "dann", ("alpha",)
+    ranges = VanillaMLP.ranges | {"alpha": Range(0.01, 1)}
 
     @classmethod
     def adapt(cls, preset: Options, traits: set[str], flags: Flags) -> Options:
@@ -58,6 +60,7 @@ class WithStrength(DeepAll):
     """DeepAll and one more idea, which compares the sources. --strength is its one setting."""
 
     uses = (*DeepAll.uses, "strength")
+    ranges = DeepAll.ranges | {"strength": Range(0.1, 10, relative=True)}
     strength: ClassVar[float]
 
     @classmethod
@@ -72,7 +75,7 @@ class WithStrength(DeepAll):
 class Coral(WithStrength):
     """Matches the features' means and covariances between each pair of sources (Sun and Saenko, 2016)."""
 
-    name, strength = "coral", 1.0
+    name, in_print, strength = "coral", "CORAL", 1.0
 
     def step(self, sources: Sources) -> None:
         x, y, _ = self.draw(sources)
@@ -170,7 +173,7 @@ class SVM(Classical):
 
 
 class RandomForest(Classical):
-    name = "rf"
+    name, in_print = "rf", "Random forest"
 
     @staticmethod
     def candidates(data: Training) -> Iterator[Candidate]:

@@ -22,6 +22,7 @@ from domaingen.options import Flags, Options
 from domaingen.training.algorithm import Presets
 from domaingen.training.method import Method, Problem, accuracy, group
 from domaingen.training.probes import probe_halves
+from domaingen.training.search import Planning, Range, Search, Trial, best_of
 from experiment import run_trainer
 from models import PLAIN, Head, classifier_for
 from train_er import Regularizer
@@ -43,6 +44,7 @@ PRESETS: Presets = (
     ({"quick"}, replace(PRETRAINED, epochs=40)),
     (set(), PRETRAINED),
 )
+CONSTRAINT_OPTIONS = ("a1", "a2", "a3", "aux_lr_ratio", "class_weights")
 CONSTRAINTS = {"none": (0.0, 0.0, 0.0), "adv": (0.1, 0.0, 0.0), "er": (0.1, 0.005, 0.01)}  # a1, a2, a3
 
 
@@ -60,7 +62,7 @@ def swap(f: Tensor, batch: Batch, invariant_dim: int, order: Tensor) -> Batch:
 class VanillaMLP(Method):
     """The paper's network with no domain features and no domain loss."""
 
-    name, presets, pooled = "mlp", PRESETS, True
+    name, in_print, presets, pooled = "mlp", "MLP", PRESETS, True
 
     @classmethod
     def adapt(cls, preset: Options, traits: set[str], flags: Flags) -> Options:
@@ -83,18 +85,22 @@ class VanillaMLP(Method):
 class DisEnt(VanillaMLP):
     """What the variants share, with the paper's future work: an optional constraint on the invariant part."""
 
-    uses: ClassVar[tuple[str, ...]] = (
-        "constraint",
-        "a1",
-        "a2",
-        "a3",
-        "aux_lr_ratio",
-        "class_weights",
-        "alpha",
-        "domain_dim",
-        "search",
-    )
+    uses: ClassVar[tuple[str, ...]] = ("alpha", "domain_dim", "constraint", *CONSTRAINT_OPTIONS)
+    ranges = VanillaMLP.ranges | {"alpha": Range(0.02, 2), "domain_dim": Range(16, 128)}
+    ranges |= {"a1": Range(0.05, 5), "a2": Range(0.001, 0.1), "a3": Range(0.005, 0.5)}  # with --constraint
     measure = staticmethod(probe_halves)
+
+    @classmethod
+    def search(cls, search: Search, preset: Options) -> Planning[tuple[list[Trial], Trial]]:
+        """Without --trials, section 4.3: the domain width at a fixed alpha, then alpha, on source validation."""
+        if preset.trials:
+            return (yield from super().search(search, preset))
+        if "alpha" in search.flags or "domain_dim" in search.flags:
+            raise UserError("--search chooses --domain-dim and --alpha itself: leave them out, or add --trials")
+        widths = yield from search.on_validation([{"domain_dim": n, "alpha": 0.5} for n in (16, 32, 64, 128)])
+        alphas = yield from search.on_validation([best_of(widths).point | {"alpha": a} for a in (0.05, 0.1, 0.5, 1.0)])
+        alphas = [trial._replace(stage=2) for trial in alphas]
+        return widths + alphas, best_of(alphas)
 
     @classmethod
     def adapt(cls, preset: Options, traits: set[str], flags: Flags) -> Options:
@@ -135,7 +141,7 @@ class DisEnt(VanillaMLP):
 class Final(DisEnt):
     """Section 3.1: each head reads only its own part of the last layer."""
 
-    name = "disent_final"
+    name, in_print = "disent_final", "DisEnt-final"
 
     def __init__(self, options: Options, problem: Problem) -> None:
         super().__init__(options, problem, domain_head_reads=options.domain_dim)
@@ -151,7 +157,7 @@ class Final(DisEnt):
 class Latent(DisEnt):
     """Section 3.2: original and swapped features pass through one more layer, and both heads read all of it."""
 
-    name = "disent_latent"
+    name, in_print = "disent_latent", "DisEnt-latent"
 
     def __init__(self, options: Options, problem: Problem) -> None:
         super().__init__(options, problem, domain_head_reads=MIXED_WIDTH)
@@ -170,7 +176,8 @@ class Latent(DisEnt):
 class Finetune(DisEnt):
     """Section 3.3: a new class head on the invariant part, with the encoder slow or frozen."""
 
-    name, uses, starts_from = "disent_finetune", (*DisEnt.uses, "encoder_lr"), Latent.name
+    name, in_print = "disent_finetune", "DisEnt-finetune"
+    uses, starts_from = (*DisEnt.uses, "encoder_lr"), Latent.name
 
     def __init__(self, options: Options, problem: Problem) -> None:
         super().__init__(options, problem, domain_head_reads=0)

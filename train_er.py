@@ -18,12 +18,14 @@ from torch.nn.functional import cross_entropy
 
 from domaingen.data.batches import Batch, Sources
 from domaingen.data.domains import Benchmark
+from domaingen.errors import UserError
 from domaingen.networks.network import Network
 from domaingen.options import Flags, Options
 from domaingen.training.algorithm import Presets
 from domaingen.training.method import Method, Problem, accuracy, group, scale_gradient
+from domaingen.training.search import Range
 from experiment import run_trainer
-from models import ARCHITECTURES, WITH_HIDDEN_LAYER, Architecture, classifier_for
+from models import ADAPTER_WIDTH, ARCHITECTURES, PLAIN, WITH_HIDDEN_LAYER, Architecture, classifier_for
 
 # The paper's symbols:
 #   F     network.features   the feature extractor
@@ -32,6 +34,8 @@ from models import ARCHITECTURES, WITH_HIDDEN_LAYER, Architecture, classifier_fo
 #   T'_i  rivals             classify domain i; F opposes them
 #   T_i   experts            learn on domain i; F helps them on the other domains
 # As in the released code, a1, a2 and a3 scale only the gradient that reaches F, and sums over domains are means.
+
+MAX_SOURCES = 50  # every T_i sees every other domain, so memory grows as K squared
 
 SGD = Options(optimizer="sgd", weight_decay=5e-4, batch_size=64, weights="pretrained", augment=True)
 SMALL = Options(lr=1e-3, steps=2000, decay_at=(0.8,), a1=0.1, a2=0.005, a3=0.01)  # not in the paper
@@ -83,6 +87,10 @@ class Regularizer(nn.Module):
         self.options, self.k, self.log = options, method.k, method.log
         if options.a1 or options.a2 or options.a3:
             problem.require_two_sources(options.method)
+        if (options.a2 or options.a3) and self.k > MAX_SOURCES:
+            raise UserError(
+                f"a2 and a3 take up to {MAX_SOURCES} sources, and there are {self.k}. Merge some, or use basic_adv."
+            )
         # Algorithm 1 updates one domain's heads at a time; the joint step runs all K as one stack.
         stacks = [1] * self.k if options.schedule == "alg1" else [self.k]
         stack = partial(heads.per_domain.build_many, n_in=width, n_out=len(problem.classes))
@@ -156,8 +164,8 @@ class Regularizer(nn.Module):
 class DeepAll(Method):
     """Eq. 1 alone: plain training on all the sources."""
 
-    name, presets, recipe_for_own_images = "deepall", PRESETS, "strong"
-    uses: ClassVar[tuple[str, ...]] = ("warmup",)
+    name, presets, recipe_for_own_images = "deepall", PRESETS, "auto"
+    uses: ClassVar[tuple[str, ...]] = ("warmup", "anchored")
 
     @classmethod
     def papers_backbone(cls, benchmark: Benchmark, images_are_small: bool) -> str:
@@ -169,6 +177,9 @@ class DeepAll(Method):
 
     def build_network(self, problem: Problem) -> Network:
         options = self.options
+        if options.anchored:  # F must stay in the space of the class names' embeddings
+            self.heads = PLAIN
+            return classifier_for(options, problem, adapter=ADAPTER_WIDTH)
         self.heads = WITH_HIDDEN_LAYER if options.frozen else ARCHITECTURES.get(options.backbone, WITH_HIDDEN_LAYER)
         return classifier_for(options, problem, neck=self.heads.neck, head=self.heads.task)
 
@@ -180,7 +191,8 @@ class DeepAll(Method):
 class BasicAdv(DeepAll):
     """Eq. 1 and Eq. 2."""
 
-    name, uses = "basic_adv", (*DeepAll.uses, "a1")
+    name, in_print, uses = "basic_adv", "Basic-Adv", (*DeepAll.uses, "a1")
+    ranges = DeepAll.ranges | {"a1": Range(0.01, 1)}
 
     def __init__(self, options: Options, problem: Problem) -> None:
         super().__init__(options, problem)
@@ -196,7 +208,9 @@ class BasicAdv(DeepAll):
 
 
 class EntropyRegularization(BasicAdv):
-    name, uses = "er", (*BasicAdv.uses, "a2", "a3", "aux_lr_ratio", "class_weights", "schedule")
+    name, in_print = "er", "ER"
+    uses = (*BasicAdv.uses, "a2", "a3", "aux_lr_ratio", "class_weights", "schedule")
+    ranges = BasicAdv.ranges | {"a2": Range(0.001, 0.1), "a3": Range(0.005, 0.5)}
 
     def step(self, sources: Sources) -> None:
         if self.options.schedule == "alg1":

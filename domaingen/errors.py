@@ -1,8 +1,9 @@
 """What a command tells its user when something is wrong or worth knowing."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 
 class UserError(Exception):
@@ -21,7 +22,9 @@ def explain(error: BaseException) -> str | None:
         return f"{error}. Check the path, its permissions and the free disk space, then run the same command again."
     out_of_memory = any(sign in str(error) for sign in ("out of memory", "can't allocate memory"))
     if isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and out_of_memory):
-        return "out of memory. Lower --batch-size or --image-size, or choose a smaller --backbone."
+        return (
+            "out of memory. Lower --batch-size, --image-size or --jobs, add --frozen, or choose a smaller --backbone."
+        )
     return None
 
 
@@ -42,3 +45,15 @@ def clear_errors() -> Iterator[None]:
         if message is None:
             raise
         sys.exit(f"error: {message}")
+
+
+def progress_bar(items: Iterable[Any] | None = None, **settings: Any) -> Any:
+    """A moving bar on a terminal; in a file, a line each minute."""
+    from tqdm import tqdm  # --help needs no installed package
+
+    if sys.stderr.isatty():
+        return tqdm(items, mininterval=0.5, delay=1, **settings)
+    line = "{desc} {n_fmt}/{total_fmt} [{elapsed}<{remaining}{postfix}]\n"
+    return tqdm(
+        items, **settings | {"mininterval": 60, "maxinterval": 60, "delay": 60, "bar_format": line, "leave": True}
+    )

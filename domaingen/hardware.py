@@ -14,6 +14,11 @@ from torch import Tensor
 from domaingen.errors import UserError
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4  # from glibc's malloc.h
+OTHER_BUILD = (
+    "install a build that fits from https://pytorch.org/get-started/locally/. For an older card or driver that is\n"
+    "  pip install --force-reinstall torch torchvision --index-url https://download.pytorch.org/whl/cu126\n"
+    "To do without the GPU, give --device cpu."
+)
 
 
 def usable_devices() -> list[str]:
@@ -30,9 +35,23 @@ def usable_cores() -> int:
 def pick_device(name: str) -> torch.device:
     usable = usable_devices()
     chosen = usable[min(1, len(usable) - 1)] if name == "auto" else re.sub("^cuda$", "cuda:0", name)
+    if name.startswith(("auto", "cuda")) and torch.cuda.device_count() and not torch.cuda.is_available():
+        raise UserError(
+            f"the NVIDIA driver is too old for PyTorch's CUDA {torch.version.cuda}. Update it, or {OTHER_BUILD}"
+        )
     if chosen not in usable:
         raise UserError(f"--device {name} is not available here. Choose from: auto, {', '.join(usable)}")
+    if chosen.startswith("cuda"):
+        require_kernels(torch.cuda.get_device_capability(chosen), torch.cuda.get_arch_list())
     return torch.device(chosen)
+
+
+def require_kernels(capability: tuple[int, int], built_for: list[str]) -> None:
+    """sm_86 runs on later cards of its own generation, and compute_86 on all later ones."""
+    card = 10 * capability[0] + capability[1]
+    builds = [(kind, int(number)) for kind, number in re.findall(r"(sm|compute)_(\d+)", " ".join(built_for))]
+    if builds and not any(n <= card and (kind == "compute" or n // 10 == card // 10) for kind, n in builds):
+        raise UserError(f"this GPU is sm_{card}, and PyTorch was built for {', '.join(built_for)}: {OTHER_BUILD}")
 
 
 def has_bf16(device: torch.device) -> bool:
@@ -41,6 +60,24 @@ def has_bf16(device: torch.device) -> bool:
         return torch.cuda.get_device_capability(device)[0] >= 8
     features = torch.cpu.get_capabilities()
     return device.type == "cpu" and bool(features.get("avx512_bf16") or features.get("amx_bf16"))
+
+
+def gflops(device: torch.device) -> float:
+    """A rough rate, for telling the user how long a job will take."""
+    return (3000 if device.type != "cpu" else 80 * usable_cores()) * (4 if has_bf16(device) else 1)
+
+
+def fastest_precision(device: torch.device, is_large: bool) -> str:
+    """Small networks gain more from a CUDA graph, which fp16's loss scaling is kept out of."""
+    if has_bf16(device):
+        return "bf16"
+    has_tensor_cores = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 7
+    return "fp16" if has_tensor_cores and is_large else "fp32"
+
+
+def image_layout(device: torch.device) -> torch.memory_format:
+    """On MPS, BatchNorm's gradient is wrong in channels-last (pytorch#175189)."""
+    return torch.contiguous_format if device.type == "mps" else torch.channels_last
 
 
 def tune(device: torch.device, bf16: bool, deterministic: bool = False) -> None:

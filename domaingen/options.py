@@ -8,8 +8,11 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
+RECIPES = ("paper", "strong", "auto")
+PRECISIONS = ("auto", "fp32", "bf16", "fp16", "int8")
 NAMED_WEIGHTS = ("imagenet", "pretrained", "none")
-NO_TARGET = "none"
+NO_TARGET, MAX_IMAGE_SIZE = "none", 2048
+COLUMNS = ("path_column", "label_column", "domain_column", "group_column", "split_column")
 CACHE_DIR = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "domaingen"
 
 Flags = dict[str, Any]  # only what the user gave, by option name
@@ -52,19 +55,34 @@ class Options:
     """
 
     method: str = ""
-    dataset: str = option("", "a benchmark (see datasets.py), a folder, or rotated:FOLDER", hashed=False, required=True)
+    dataset: str = option(
+        "", "a benchmark (see datasets.py), a folder, a .csv table, or rotated:FOLDER", hashed=False, required=True
+    )
     target: str = option("", f"the domain to test on; '{NO_TARGET}' trains on every domain", required=True)
     sources: tuple[str, ...] = option((), "the domains to train on (default: all but the target)", nargs="+")
     seed: int = option(0, "seeds the splits, the weights and the batches", type=SEED)
     val_fraction: float = option(0.2, "share held out for validation where the data has no split", type=FRACTION)
-    image_size: int = option(32, "images are resized to this square", type=bounded(int, 4, 2049))
+    image_size: int = option(32, "images are resized to this square", type=bounded(int, 4, MAX_IMAGE_SIZE + 1))
     skip_unreadable: bool = option(False, "leave out images that cannot be read", hashed=False, **SWITCH)
+    interpolation: str = option("bilinear", "how images are resized", choices=("bilinear", "bicubic"))
+    pad: bool = option(False, "keep each image's shape, with black bars to fill the square", **SWITCH)
+    max_images: int | None = option(None, "use a sample of about this many images of each domain", type=COUNT)
+    balance: bool = option(False, "count all classes equally (default: on your own images)", **SWITCH)
+    path_column: str = option("path", "of a table: the images, relative to it (default: path)", hashed=False)
+    label_column: str = option("label", "of a table: the classes (default: label)", hashed=False)
+    domain_column: str = option("domain", "of a table: the domains (default: domain)", hashed=False)
+    group_column: str = option("group", "of a table: what never crosses a split (default: group)", hashed=False)
+    split_column: str = option("split", "of a table: train, val or test (default: split)", hashed=False)
+    rerun: bool = option(False, "train again, as a run of its own, even if it is done", hashed=False, **SWITCH)
     data_dir: Path = option(Path("data"), "where the benchmarks are kept (default: data)", hashed=False, type=Path)
     out: Path = option(Path("runs"), "where runs are written (default: runs)", hashed=False, type=Path)
     cache_dir: Path = option(CACHE_DIR, "for decoded images (default: ~/.cache/domaingen)", hashed=False, type=Path)
+    jobs: int | None = option(None, "runs at a time (default: by the cores or GPUs)", hashed=False, type=COUNT)
     device: str = option("auto", "auto, cpu, mps, cuda or cuda:N", hashed=False)
 
-    recipe: str = option("paper", "the papers' settings, or the most accurate", NEURAL, choices=("paper", "strong"))
+    recipe: str = option(
+        "paper", "the papers' settings, a modern recipe, or what the sources choose", NEURAL, choices=RECIPES
+    )
     backbone: str = option("mlp", "the feature extractor F: a name in models.py, or a timm model's", NEURAL)
     weights: str = option("none", "the backbone's start: pretrained (or imagenet), none, or a FILE", NEURAL)
     epochs: int | None = option(None, "length of training in epochs", NEURAL, type=COUNT)
@@ -79,11 +97,14 @@ class Options:
     warmup: float = option(0.0, "fraction of the run with all losses x0.01", (ER, BASELINES), type=FRACTION)
     augment: bool = option(False, "random resized crop, flip and colour jitter", NEURAL, **SWITCH)
     freeze_bn: bool = option(False, "keep BatchNorm's statistics as they start", NEURAL, **SWITCH)
-    precision: str = option("auto", "auto is bf16 where the hardware has it", NEURAL, choices=("auto", "fp32", "bf16"))
+    precision: str = option(
+        "auto", "auto suits the hardware; int8 is for --frozen on a CPU", NEURAL, choices=PRECISIONS
+    )
     deterministic: bool = option(False, "repeat exactly on a GPU too, more slowly", NEURAL, hashed=False, **SWITCH)
 
     frozen: bool = option(False, "compute the backbone's features once, and train only above it", NEURAL, **SWITCH)
     feature_dropout: float = option(0.0, "share of frozen features that each step drops", NEURAL, type=FRACTION)
+    anchored: bool = option(False, "start the head from the class names, with siglip2", (ER, BASELINES), **SWITCH)
     head_steps: int = option(0, "steps with the backbone frozen, before the run's own", NEURAL, type=bounded(int, 0))
     backbone_lr_ratio: float = option(1.0, "the backbone's rate, relative to --lr", NEURAL, type=WEIGHT)
     average: float = option(0.0, "average the weights over this last fraction of the run", NEURAL, type=FRACTION)
@@ -103,7 +124,8 @@ class Options:
     alpha: float = option(0.1, "weight of the domain loss", (DISENT, BASELINES), type=WEIGHT)
     domain_dim: int = option(64, "width of the domain-specific features", (DISENT,), type=COUNT)
     encoder_lr: float = option(1e-5, "the encoder's rate in fine-tuning; 0 freezes it", (DISENT,), type=WEIGHT)
-    search: bool = option(False, "choose --domain-dim, then --alpha, on validation", (DISENT,), hashed=False, **SWITCH)
+    search: bool = option(False, "choose the method's settings from the sources alone", NEURAL, hashed=False, **SWITCH)
+    trials: int | None = option(None, "settings for --search to try (default: 12)", NEURAL, hashed=False, type=COUNT)
     grid: bool = option(False, "search the paper's grid on source validation", (BASELINES,), **SWITCH)
 
     strength: float = option(0.0, "of the method's own term; see docs/methods.md", (BASELINES,), type=WEIGHT)

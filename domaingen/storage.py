@@ -6,14 +6,23 @@ import io
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+import zipfile
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import product
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from domaingen.errors import note
+from domaingen.errors import UserError, note
 
-FORMAT_VERSION = 1  # of checkpoints and result.json; see docs/formats.md
+FORMAT_VERSION = 2  # of checkpoints and result.json; see docs/runs.md
+DAMAGED_ARRAYS = (
+    FileNotFoundError,
+    ValueError,
+    EOFError,
+    KeyError,
+    zipfile.BadZipFile,
+)  # from a .npz, which has checksums
 
 
 @contextmanager
@@ -58,8 +67,8 @@ def write_text(path: Path, text: str) -> None:
         file.write(text.encode(errors="surrogateescape"))
 
 
-def write_json(path: Path, value: Any) -> None:
-    write_text(path, json.dumps(value, indent=2, ensure_ascii=False) + "\n")
+def write_json(path: Path, value: Any, indent: int | None = 2) -> None:
+    write_text(path, json.dumps(value, indent=indent, ensure_ascii=False) + "\n")
 
 
 def as_cell(value: object) -> object:
@@ -91,3 +100,49 @@ def digest(value: object) -> str:
 def file_digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+
+
+def from_cell(text: str) -> str:
+    """Undoes `as_cell`."""
+    return text[1:] if as_cell(text[1:]) == text else text
+
+
+def read_table(path: Path, wanted: Collection[str]) -> Iterator[tuple[int, dict[str, str]]]:
+    """Each row of a CSV file with its line, by column names in lower case, however a spreadsheet saved it.
+
+    The header is the first line that names the most of the `wanted` columns, so a title may stand above it.
+    """
+    try:
+        lines = io.StringIO(path.read_text(encoding="utf-8-sig")).readlines()
+    except UnicodeDecodeError:
+        raise UserError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8'.") from None
+
+    def names(at: int, delimiter: str) -> list[str]:
+        cells = next(csv.reader(lines[at : at + 1], delimiter=delimiter, skipinitialspace=True), [])
+        return [" ".join(cell.split()).casefold() for cell in cells]
+
+    csv.field_size_limit(2**31 - 1)
+    start, delimiter = max(
+        product(range(20), ",;\t|"), key=lambda it: (len(set(names(*it)) & set(wanted)), len(names(*it)) > 1)
+    )
+    header = names(start, delimiter)
+    if twice := [name for name in wanted if header.count(name) > 1]:
+        raise UserError(f"{path} has two columns named '{twice[0]}'. Rename one.")
+    reader = csv.reader(lines[start + 1 :], delimiter=delimiter, skipinitialspace=True)
+    for cells in reader:
+        line, cells = start + 1 + reader.line_num, [cell.strip() for cell in cells]
+        if any(cells[len(header) :]):
+            raise UserError(
+                f"{path}, line {line}: there are more cells than columns. Quote text that holds '{delimiter}'."
+            )
+        if any(cells) and [cell.casefold() for cell in cells] != header:
+            yield line, dict.fromkeys(header, "") | dict(zip(header, map(from_cell, cells), strict=False))
+
+
+def stamp(path: str | Path) -> list[object]:
+    """It changes whenever the file does."""
+    try:
+        status = os.stat(path)
+    except OSError:  # a broken link; decoding reports it
+        return []
+    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]  # ctime: copies can keep their mtime

@@ -1,11 +1,16 @@
 import os
 
+os.environ["HF_HUB_OFFLINE"] = "1"  # these are read on import
+os.environ["HF_HUB_CACHE"] = os.path.join(os.path.dirname(__file__), "no-such-cache")
+from dataclasses import replace
+
 import pytest
 import torch
 from helpers import NEURAL_METHODS, write_folder
 from hypothesis import settings
 
 import experiment
+import models
 
 settings.register_profile("seeded", derandomize=True, max_examples=25, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -15,7 +20,7 @@ settings.load_profile("seeded")
 def isolated(tmp_path_factory):
     """No test touches the user's cache or the network, in this process or in the commands that it starts."""
     home = tmp_path_factory.mktemp("home")
-    os.environ.update(XDG_CACHE_HOME=str(home), TORCH_HOME=str(home), HF_HOME=str(home), HF_HUB_OFFLINE="1")
+    os.environ.update(XDG_CACHE_HOME=str(home), TORCH_HOME=str(home), HF_HOME=str(home))
     os.environ.update(MPLCONFIGDIR=str(home / "matplotlib"))
     for name in ("SEEDS", "TARGETS"):
         os.environ.pop(name, None)
@@ -50,3 +55,23 @@ def train(tmp_path, isolated):
         return experiment.train(usual | flags)
 
     return run
+
+
+@pytest.fixture
+def image_text(monkeypatch):
+    """In place of SigLIP 2: its features are the mean colour, and it knows the names of three colours."""
+
+    def describe(names, *_):
+        return torch.tensor([[float(name == colour) for colour in ("red", "green", "blue")] for name in names])
+
+    def build(shape):
+        return torch.nn.Sequential(torch.nn.Conv2d(3, 3, 1), torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten()), 3
+
+    def load(network, weights):
+        network.backbone[0].load_state_dict({"weight": torch.eye(3).view(3, 3, 1, 1), "bias": torch.zeros(3)})
+
+    small = {"image_size": 8, "size_for_small_images": 8}
+    stand_in = replace(models.BACKBONES["siglip2"], build=build, load=load, describe=describe, **small)
+    monkeypatch.setitem(models.BACKBONES, "siglip2", stand_in)
+    yield
+    models.pretrained.cache_clear()

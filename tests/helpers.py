@@ -10,7 +10,7 @@ from PIL import Image
 from sklearn.datasets import load_digits
 
 import train_baselines as train_baselines  # defines the last of the methods
-from datasets import BENCHMARKS, OWN, ROTATED
+from datasets import BENCHMARKS, OWN, ROTATED, open_dataset
 from domaingen.data.batches import Batch
 from domaingen.data.splits import Split
 from domaingen.networks.saving import read_checkpoint
@@ -133,3 +133,34 @@ def descend(*moves):
 
 def assert_same_parameters(actual, expected):
     torch.testing.assert_close(dict(actual.named_parameters()), dict(expected.named_parameters()), rtol=0, atol=1e-8)
+
+
+def write_made(root, classes, draw, per_class=12, domains=DOMAINS):
+    """`draw(label, rng)` gives each picture's pixels."""
+    rng = np.random.default_rng(0)
+    for domain in domains:
+        for label, name in enumerate(classes):
+            (root / domain / name).mkdir(parents=True)
+            for n in range(per_class if isinstance(per_class, int) else per_class[label]):
+                Image.fromarray(draw(label, rng).clip(0, 255).astype(np.uint8)).save(
+                    root / domain / name / f"{n:03d}.png"
+                )
+    return root
+
+
+def noise(label, rng):
+    return rng.integers(256, size=(16, 16, 3))
+
+
+def write_table(root, name="labels.csv", header=("path", "label", "domain"), extra=lambda path: (), **dialect):
+    with open(root / name, "w", newline="", encoding="utf-8") as file:
+        rows = ([p.relative_to(root), p.parent.name, p.relative_to(root).parts[0], *extra(p)] for p in pictures(root))
+        csv.writer(file, **dialect).writerows([header, *rows])
+    return root / name
+
+
+def paths_in(run, part):
+    """The files of a run's train, val or test split."""
+    splits = [run.task.test] if part == "test" else getattr(run.task.sources, part)
+    domains = open_dataset({"dataset": run.options.dataset}).domains
+    return [Path(domains[split.domain].paths[row]) for split in splits for row in split.rows]

@@ -6,6 +6,7 @@ import pickle
 import shutil
 import struct
 import threading
+import zipfile
 from dataclasses import replace
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
@@ -159,6 +160,13 @@ def server(tmp_path_factory):
         "quota.html": b"<html>",
     }.items():
         (served / name).write_bytes(content)
+    for name, member, content in (
+        ("readme", "README", b"x"),
+        ("bomb", "a/b/c.png", bytes(1 << 24)),
+        ("up", "../x", b"x"),
+    ):
+        with zipfile.ZipFile(served / f"{name}.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+            archive.writestr(member, content)
     with (
         ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=served)) as http,
         pytest.MonkeyPatch.context() as patch,
@@ -182,7 +190,9 @@ def test_the_download_command(server, tmp_path):
     assert sorted(path.name for path in (tmp_path / "pacs").iterdir()) == list(PACS)
 
 
-@pytest.mark.parametrize("name", ["gone.zip", "quota.html", "cut.zip", "cut.tar.gz", "hang-up.zip"])
+@pytest.mark.parametrize(
+    "name", ["gone.zip", "quota.html", "cut.zip", "cut.tar.gz", "hang-up.zip", "readme.zip", "bomb.zip", "up.zip"]
+)
 def test_a_failed_download_says_what_to_put_where_and_leaves_nothing(server, tmp_path, name):
     with pytest.raises(UserError) as caught:
         download_benchmark("digits_dg", tmp_path, server + name)
@@ -197,7 +207,7 @@ def test_mnist_is_fetched_through_torchvision(server, tmp_path, monkeypatch):
         download_benchmark("rotated_mnist", tmp_path, None)
     assert {path.name for path in tmp_path.iterdir()} <= {".lock"}
     monkeypatch.setattr(torchvision.datasets.MNIST, "download", lambda mnist: write_mnist(Path(mnist.raw_folder)))
-    assert len(open_dataset("rotated_mnist", tmp_path).domains) == 6
+    assert len(open_dataset({"dataset": "rotated_mnist", "data_dir": tmp_path}).domains) == 6
 
 
 def test_check_reports_counts_gaps_duplicates_and_unreadable_files(tmp_path, capsys):
@@ -208,7 +218,7 @@ def test_check_reports_counts_gaps_duplicates_and_unreadable_files(tmp_path, cap
         shutil.rmtree(root / "print" / split / "seven")
     (root / "post/val/one/002.png").write_bytes(b"")
     with pytest.raises(UserError, match=r"post/val/one/002\.png"):
-        check(open_dataset(str(root), tmp_path), tmp_path / "cache", tmp_path / "out")
+        check(open_dataset({"dataset": str(root)}), tmp_path / "cache", tmp_path / "out")
     lines = capsys.readouterr().out.splitlines()
     assert ["one", "21", "19", "20"] in [line.split() for line in lines]
     assert "warning: domain 'print' has no images of: seven" in lines

@@ -183,7 +183,7 @@ def test_search_fixes_alpha_then_the_width_and_chooses_on_validation(train, clea
 
     assert [(row["domain_dim"], row["alpha"]) for row in first] == [(w, "0.5") for w in ("16", "32", "64", "128")]
     assert {row["domain_dim"] for row in second} == {best(first)["domain_dim"]}
-    assert best(second)["run"] == chosen.folder.name
+    assert (best(second)["chosen"], float(best(second)["alpha"])) == ("True", chosen.options.alpha)
 
 
 def test_er_weights_without_a_constraint_are_refused():

@@ -26,7 +26,7 @@ ALEXNET = dict(backbone="alexnet", weights="imagenet", batch_size=64, epochs=60,
             "rotated_mnist",
             28,
             {},
-            dict(backbone="cnn", lr=1e-4, aux_lr_ratio=0.1, steps=3000, a1=0.5, a2=0.005, a3=0.01, val_fraction=0),
+            dict(backbone="wide_cnn", lr=1e-4, aux_lr_ratio=0.1, steps=3000, a1=0.5, a2=0.005, a3=0.01, val_fraction=0),
         ),
         (
             "rotated_cifar10",

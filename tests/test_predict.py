@@ -1,17 +1,21 @@
 import csv
 import io
+import json
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from helpers import NEURAL_METHODS, pictures, run_script
+from helpers import NEURAL_METHODS, ROOT, pictures, run_script
 from PIL import Image
 
+from checkpoints import load_network
 from domaingen.data.batches import Pool
 from domaingen.errors import UserError
+from domaingen.networks.export import export_onnx
 from domaingen.training.loop import infer
+from domaingen.training.scores import best_temperature, calibration_error
 from predict import Predictor
 
 
@@ -27,7 +31,9 @@ def test_it_reproduces_the_test_accuracy_from_the_checkpoint_alone(train, folder
     assert 100 * np.mean([Path(p.path).parent.name == p.label for p in predictions]) == pytest.approx(
         expected, abs=1e-3
     )
-    np.testing.assert_allclose([p.probabilities for p in predictions], logits.softmax(1), atol=1e-6)
+    np.testing.assert_allclose(
+        [p.probabilities for p in predictions], (logits / predictor.network.spec.temperature).softmax(1), atol=1e-4
+    )
 
 
 def test_the_command_labels_the_rest_when_a_file_is_unreadable(train, folder, tmp_path):
@@ -77,3 +83,66 @@ def test_a_checkpoint_of_format_1_opens(tmp_path):
         Image.new("RGB", (9, 5), colour).save(tmp_path / f"{colour}.png")
     predictions = Predictor(tmp_path / "best.pt")(tmp_path)
     assert [(p.label, round(p.confidence, 3)) for p in predictions] == [("dark", 0.731), ("light", 0.731)]
+
+
+def test_images_in_memory_get_the_answer_of_their_file(train, clean, tmp_path):
+    predictor = Predictor(train(clean).folder, "cpu")
+    array = np.random.default_rng(0).integers(256, size=(40, 50, 3), dtype=np.uint8)
+    Image.fromarray(array).save(path := tmp_path / "one.png")
+    tensor = torch.from_numpy(array).permute(2, 0, 1)
+    forms = [Image.open(path), Image.fromarray(array), path.read_bytes(), io.BytesIO(path.read_bytes()), array]
+    forms += [array / 255, np.stack([array] * 2), tensor, tensor / 255, tensor.float()[None], [str(path), (array,)]]
+    (expected,), predictions = predictor(path), predictor(forms)
+    np.testing.assert_allclose([it.probabilities for it in predictions], [expected.probabilities] * 13, atol=1e-5)
+    for bad, message in (
+        (tensor / 127.5 - 1, "normalised"),
+        (np.zeros((5, 6, 7)), "shape"),
+        (b"text", "format"),
+        (3, "int"),
+    ):
+        with pytest.raises(UserError, match=message):
+            predictor(bad)
+
+
+def test_two_models_are_an_error_before_any_output(train, clean):
+    done = run_script("predict.py", *(train(clean, seed=seed).folder / "best.pt" for seed in (0, 1)), clean / "post")
+    assert (done.returncode, done.stdout) == (1, "") and "both models" in done.stderr
+
+
+def test_scores_are_those_of_the_run(train, folder):
+    run = train(folder, steps=20)
+    done = run_script("predict.py", run.folder, folder / "post", "--scores")
+    ((row,), result) = list(csv.DictReader(io.StringIO(done.stdout))), run.result()
+    for name in ("n_test", "test_acc", "test_balanced_acc", "test_ece"):
+        assert float(row[name]) == pytest.approx(result[name], abs=2e-4)
+    assert {name: float(row[f"recall_{name}"]) for name in result["classes"]} == result["test_recall"]
+
+
+def test_calibration_finds_the_temperature_that_the_labels_were_drawn_at():
+    torch.manual_seed(0)
+    logits = 6 * torch.randn(20_000, 5)
+    labels = torch.multinomial((logits / 2.5).softmax(1), 1)[:, 0]
+    assert best_temperature(logits.numpy(), labels.numpy()) == pytest.approx(2.5, rel=0.03)
+    right = (logits.argmax(1) == labels).numpy()
+    errors = [calibration_error((logits / heat).softmax(1).amax(1).numpy(), right) for heat in (2.5, 1)]
+    assert errors[0] < 0.02 and errors[1] > 0.1
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {"backbone": "plain_cnn", "pad": True},
+        {"backbone": "resnet18", "weights": "none", "image_size": 40, "interpolation": "bicubic"},
+    ],
+)
+def test_an_exported_model_resizes_and_answers_as_predict_does(train, clean, tmp_path, flags):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    run = train(clean, "deepall", steps=3, **flags)
+    export_onnx(load_network(run.folder), tmp_path / "model.onnx")
+    model, predictor = onnxruntime.InferenceSession(tmp_path / "model.onnx"), Predictor(run.folder, "cpu")
+    assert json.loads(model.get_modelmeta().custom_metadata_map["classes"]) == list(predictor.classes)
+    assert str(ROOT).encode() not in (tmp_path / "model.onnx").read_bytes()
+    for shape in ((1, 9, 70), (3, 131, 57), (2, 32, 32)):
+        images = np.random.default_rng(0).integers(256, size=(*shape, 3), dtype=np.uint8)
+        expected = [prediction.probabilities for prediction in predictor(images)]
+        np.testing.assert_allclose(model.run(None, {"images": images})[0], expected, atol=2e-3)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from domaingen.data.augment import augment, choose
-from domaingen.data.splits import Split
+from domaingen.data.splits import Split, equal_class_weights
 from domaingen.hardware import upload
 from domaingen.options import Options
 
@@ -73,16 +73,26 @@ class Pool:
 class Shuffle:
     """Endless shuffled passes over a range. Its whole state is `position`, so it resumes exactly."""
 
-    def __init__(self, start: int, size: int, seed: Sequence[int]) -> None:
-        self.start, self.size, self.seed, self.position = start, size, seed, 0
+    def __init__(self, start: int, size: int, seed: Sequence[int], weights: np.ndarray | None = None) -> None:
+        self.start, self.size, self.seed, self.weights, self.position = start, size, seed, weights, 0
         self._pass, self._order = -1, np.empty(0, np.int64)
+
+    def order_of(self, number: int) -> np.ndarray:
+        """With weights, a pass has each row as often as its weight asks, rounded up or down."""
+        rng = np.random.default_rng([*self.seed, number])
+        order = rng.permutation(self.size)
+        if self.weights is None:
+            return order
+        reach = np.cumsum(self.weights[order])
+        marks = (np.arange(self.size) + rng.random()) * (reach[-1] / self.size)
+        return rng.permutation(order[np.searchsorted(reach[:-1], marks)])
 
     def take(self, count: int) -> np.ndarray:
         parts = []
         while count:
             number, offset = divmod(self.position, self.size)
             if number != self._pass:
-                self._pass, self._order = number, np.random.default_rng([*self.seed, number]).permutation(self.size)
+                self._pass, self._order = number, self.order_of(number)
             parts.append(self._order[offset : offset + count])
             self.position, count = self.position + len(parts[-1]), count - len(parts[-1])
         return self.start + np.concatenate(parts)
@@ -96,7 +106,11 @@ class Sampler:
         self.are_images = len(self.pool.shape) == 3
         self.sizes = [len(split) for split in splits]
         ranges = [(sum(self.sizes[:i]), size) for i, size in enumerate(self.sizes)] + [(0, len(self.pool))]
-        self.shuffles = [Shuffle(start, size, (options.seed, 1 + i)) for i, (start, size) in enumerate(ranges)]
+        weights = equal_class_weights(self.pool.labels)
+        self.shuffles = [
+            Shuffle(start, size, (options.seed, 1 + i), weights[start : start + size] if options.balance else None)
+            for i, (start, size) in enumerate(ranges)
+        ]
 
     def steps_per_epoch(self, pooled: bool) -> int:
         return ceil((len(self.pool) if pooled else max(self.sizes)) / self.options.batch_size)

@@ -1,29 +1,62 @@
 """A dataset as named domains, and the record that says how a benchmark is read and split."""
 
-import hashlib
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from domaingen.data.cache import cached
 from domaingen.data.downloads import Download
-from domaingen.data.folders import ImageFile, fold, scan
-from domaingen.data.images import Decoded, cached, typical_side
+from domaingen.data.folders import ImageFile, fold
+from domaingen.data.images import Decoded, Facts, Reading, short_hash, typical_side
+from domaingen.data.layout import scan
 from domaingen.errors import UserError
+from domaingen.options import Options
+
+OWN_COPY = " (own copy)"
 
 
 @dataclass(frozen=True)
 class Domain:
-    """One domain as listed; nothing is decoded until `load(image_size, cache_dir)`."""
+    """One domain as listed; nothing is decoded until `load`."""
 
     name: str
     classes: Sequence[str]  # of each row
     splits: Sequence[str | None]  # of each row: train, val, test, fresh, or None where the data does not say
-    load: Callable[[int, Path], Decoded]
+    generate: Callable[[Reading, Path], Decoded] | None = None  # unless it is made of files
     paths: Sequence[str] = ()
+    groups: Sequence[str] = ()
+    owner: str = ""  # names its cache
+
+    def load(self, reading: Reading, cache_dir: Path) -> Decoded:
+        return (
+            self.generate(reading, cache_dir) if self.generate else cached(self.paths, self.owner, reading, cache_dir)
+        )
+
+    def sample(self, at_most: int | None) -> "Domain":
+        """An equal share for each class, at even intervals. Rare classes stay whole."""
+        if not at_most or len(self.classes) <= at_most:
+            return self
+        _, labels = np.unique(np.array(self.classes), return_inverse=True)
+        by_class = np.split(np.argsort(labels, kind="stable"), np.cumsum(np.bincount(labels))[:-1])
+        share = max(5, at_most // len(by_class))
+        rows = np.sort(np.concatenate([own[evenly(len(own), share)] for own in by_class]))
+
+        def pick(values: Sequence[Any]) -> list[Any]:
+            return [values[row] for row in rows] if values else []
+
+        generate = self.generate and (lambda *given: self.load(*given).take(rows))
+        owner = f"{self.owner} ({at_most})"
+        return Domain(
+            self.name, pick(self.classes), pick(self.splits), generate, pick(self.paths), pick(self.groups), owner
+        )
+
+
+def evenly(count: int, at_most: int) -> np.ndarray:
+    return np.linspace(0, count, min(at_most, count), endpoint=False).astype(int)
 
 
 @dataclass(frozen=True)
@@ -40,6 +73,15 @@ class Benchmark:
     val_fraction: float = 0.2  # where it has no split of its own
     tests_on_val: bool = False  # the part that validates a source is also all that tests a target
     known_unreadable: tuple[str, ...] = ()
+    has_cut_jpegs: bool = False  # which other projects read as far as they go
+
+    @property
+    def is_own(self) -> bool:
+        """A user's images are guarded against leaks and imbalance; a benchmark keeps its published protocol."""
+        return "own" in self.traits
+
+    def reading(self, options: Options) -> Reading:
+        return Reading(options.image_size, 3, options.interpolation, options.pad, self.is_own, self.has_cut_jpegs)
 
 
 @dataclass(frozen=True)
@@ -49,6 +91,8 @@ class Dataset:
     domains: dict[str, Domain]
     side: int | None = None  # where all images are known to have one size
     origin: str = ""  # hash of what a seeded dataset was drawn from
+    seed: int = 0  # that it was opened with
+    memo: dict[Any, Any] = field(default_factory=dict)  # the runs of a sweep share what they have loaded
 
     @property
     def shared_images(self) -> bool:
@@ -62,25 +106,32 @@ class Dataset:
         raise UserError(f"{flag}: {self.name} has no domain '{name}'. Choose from: {', '.join(self.domains)}")
 
     def side_of(self, names: Sequence[str]) -> int:
-        return self.side or typical_side([path for name in names for path in self.domains[name].paths])
+        return self.side or typical_side(self.paths_of(names))
+
+    def paths_of(self, names: Sequence[str]) -> list[str]:
+        return [path for name in names for path in self.domains[name].paths]
 
 
 def image_folder(benchmark: Benchmark, root: Path, seed: int) -> Dataset:
+    return of_files(benchmark, scan(root), root)
+
+
+def of_files(benchmark: Benchmark, listed: Iterable[ImageFile], origin: Path) -> Dataset:
     files: dict[str, list[ImageFile]] = defaultdict(list)
-    for image in scan(root):
+    for image in listed:
         domain = image.folders[0]
         files[benchmark.aliases.get(fold(domain), fold(domain)) if benchmark.aliases else domain].append(image)
     domains = {}
-    for domain, images in sorted(files.items()):
+    for name, images in sorted(files.items()):
         images.sort(key=lambda image: fold(image.folders[1]))  # `Dog` and `dog` take the same place
-        paths = [image.path for image in images]
         classes, splits = [image.folders[1] for image in images], [image.split for image in images]
-        domains[domain] = Domain(domain, classes, splits, partial(cached, paths, str(root.resolve() / domain)), paths)
+        paths, groups = [image.path for image in images], [image.group for image in images]
+        domains[name] = Domain(name, classes, splits, None, paths, groups, f"{origin.resolve()}/{name}")
     return Dataset(benchmark.name, benchmark, domains)
 
 
 def hash_rows(array: np.ndarray) -> Decoded:
-    return Decoded(array, [hashlib.sha1(row.tobytes(), usedforsecurity=False).hexdigest()[:16] for row in array], {})
+    return Decoded(array, [Facts(short_hash(row.tobytes())) for row in array])
 
 
 def in_memory(name: str, array: np.ndarray, labels: np.ndarray) -> Domain:

@@ -1,15 +1,21 @@
 """Fetches a benchmark without leaving anything partial."""
 
 import shutil
+import sys
 import tarfile
 import zipfile
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
+from stat import S_ISLNK
 from typing import Any
 
 from domaingen.errors import UserError, note
 from domaingen.storage import exclusive
+
+STALL_SECONDS = 30
+MAX_EXPANSION = 20  # images hardly compress, so an archive that unpacks to more times its size holds something else
 
 
 @dataclass(frozen=True)
@@ -28,8 +34,8 @@ def drive(*ids: str) -> tuple[str, ...]:
     return tuple(f"https://drive.google.com/uc?id={file_id}" for file_id in ids)
 
 
-def fetch(name: str, download: Download, data_dir: Path) -> Path:
-    """The benchmark's folder, downloaded first if it is missing."""
+def fetch(name: str, download: Download, data_dir: Path, verify: Callable[[Path], None]) -> Path:
+    """The benchmark's folder, downloaded first if it is missing. `verify` raises if an archive holds something else."""
     if found := download.find(data_dir):
         return found
     with exclusive(data_dir):
@@ -39,7 +45,7 @@ def fetch(name: str, download: Download, data_dir: Path) -> Path:
         try:
             if download.torchvision:
                 return _fetch_torchvision(download, staging, data_dir)
-            return _fetch_archive(name, download, staging, data_dir)
+            return _fetch_archive(name, download, staging, data_dir, verify)
         finally:
             shutil.rmtree(staging, ignore_errors=True)
 
@@ -62,7 +68,37 @@ def _fetch_torchvision(download: Download, staging: Path, data_dir: Path) -> Pat
     return (staging / folder).replace(data_dir / folder)
 
 
-def _fetch_archive(name: str, download: Download, staging: Path, data_dir: Path) -> Path:
+def _unpack(archive: Path, folder: Path) -> None:
+    """Plain files only, within `folder` and within reason."""
+    room = MAX_EXPANSION * archive.stat().st_size
+    for name, is_plain, content in _members(archive):
+        if not is_plain or not (path := (folder / name).resolve()).is_relative_to(folder.resolve()):
+            raise UserError(f"the archive holds a link, or a path that leaves it: {name}")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with content() as source, path.open("wb") as file:
+            while block := source.read(1 << 20):
+                if (room := room - len(block)) < 0:
+                    raise UserError(f"the archive unpacks to over {MAX_EXPANSION} times its size")
+                file.write(block)
+
+
+def _members(archive: Path) -> Iterator[tuple[str, bool, Callable[[], Any]]]:
+    """For all but folders: the name, whether it is a plain file, and what opens it."""
+    if zipfile.is_zipfile(archive):
+        with zipfile.ZipFile(archive) as zipped:
+            for entry in zipped.infolist():
+                if not entry.is_dir():
+                    yield entry.filename, not S_ISLNK(entry.external_attr >> 16), partial(zipped.open, entry)
+    elif tarfile.is_tarfile(archive):
+        with tarfile.open(archive) as tar:
+            yield from ((it.name, it.isfile(), partial(tar.extractfile, it)) for it in tar if not it.isdir())
+    else:
+        raise UserError("the reply is not a whole zip or tar archive (Drive sends a web page when over quota)")
+
+
+def _fetch_archive(
+    name: str, download: Download, staging: Path, data_dir: Path, verify: Callable[[Path], None]
+) -> Path:
     import gdown
 
     destination, failures = data_dir / download.folders[0], []
@@ -70,15 +106,11 @@ def _fetch_archive(name: str, download: Download, staging: Path, data_dir: Path)
         note(f"downloading {name} from {url}")
         archive, unpacked = _emptied(staging) / "archive", staging / "unpacked"
         try:
-            gdown.download(url, str(archive), use_cookies=False)
-            if zipfile.is_zipfile(archive):
-                shutil.unpack_archive(archive, unpacked, "zip")
-            elif tarfile.is_tarfile(archive):
-                shutil.unpack_archive(archive, unpacked, "tar", filter="data")
-            else:
-                raise UserError("the reply is not a whole zip or tar archive (Drive sends a web page when over quota)")
+            gdown.download(url, str(archive), use_cookies=False, timeout=STALL_SECONDS, quiet=not sys.stderr.isatty())
+            _unpack(archive, unpacked)
             top = [path for path in unpacked.iterdir() if not path.name.startswith((".", "__MACOSX"))]
-            return (top[0] if len(top) == 1 and top[0].is_dir() else unpacked).replace(destination)
+            verify(content := top[0] if len(top) == 1 and top[0].is_dir() else unpacked)
+            return content.replace(destination)
         except Exception as error:  # the network, gdown and each archive format have their own kinds
             failures.append(f"\n  {url}: {' '.join(str(error).split())}")
     cause = f"could not be downloaded:{''.join(failures)}\n" if failures else "has no public download. "

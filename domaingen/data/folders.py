@@ -1,14 +1,13 @@
-"""Reads the layout of an image folder: which domain, class and split each file belongs to."""
+"""Walks an image folder: its images without the clutter, and the split that each one's folder names."""
 
 import os
 import re
 import unicodedata
-from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 
-from domaingen.errors import UserError, note
+from domaingen.errors import note
 
 LAYOUT = "FOLDER/{domain}/{class}/images, or FOLDER/{domain}/{train,val}/{class}/images"
 IMAGE_SUFFIXES = {
@@ -17,14 +16,15 @@ IMAGE_SUFFIXES = {
     *("heic", "heif", "dng", "cr2", "nef", "arw", "dcm", "svg", "jxl"),  # unreadable, but never dropped in silence
 }
 CLUTTER_SUFFIXES = {"txt", "db", "ini", "md", "csv", "json", "xml", "xmp", "yaml", "yml", "aae"}
+TABLE_SUFFIXES = ("csv", "tsv")
 CLUTTER_FOLDERS = {"__macosx", "@eadir", "#recycle", "$recycle.bin", "system volume information", "__pycache__"}
 SPLIT_NAMES = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation", "crossval"), "val"),
-    **dict.fromkeys(("test", "testing"), "test"),
+    **dict.fromkeys(("train", "training", "trn"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "validate", "crossval", "dev"), "val"),
+    **dict.fromkeys(("test", "testing", "eval", "evaluation", "holdout"), "test"),
 }
-LIST_SUFFIX = re.compile(rf"(?:^|[_-])({'|'.join(SPLIT_NAMES)})(?:_kfold)?\.txt$", re.IGNORECASE)
-LIST_LINE = re.compile(r"""["']?(?P<path>.+?)["']?(?:[\s,;]+["']?(?P<label>\d+)(?:\.0*)?["']?)?[\s,;]*""")
+# A split's name as a word of a longer one: training_set, seg_test, TrainImages, trainlist01
+SPLIT_WORD = re.compile(rf"(?<![a-z])({'|'.join(SPLIT_NAMES)})(?=(?:set|data|list|images?|files)?(?![a-z]))")
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,19 +32,21 @@ class ImageFile:
     path: str
     folders: tuple[str, ...]  # domain, class and any deeper ones; without wrappers and split folders
     split: str | None
+    group: str = ""  # such as a patient: its images stay on one side of a split
 
 
 @dataclass
 class Walk:
     images: list[ImageFile] = field(default_factory=list)
     lists: list[tuple[Path, str]] = field(default_factory=list)  # with the split that each names
+    tables: list[Path] = field(default_factory=list)
     others: list[str] = field(default_factory=list)
 
     def note_others(self) -> None:
-        _note_ignored(self.others, "without an image suffix")
+        note_ignored(self.others, "without an image suffix")
 
 
-def _note_ignored(paths: list[str], why: str) -> None:
+def note_ignored(paths: list[str], why: str) -> None:
     if paths:
         note(f"note: ignoring {len(paths)} file(s) {why}, such as {paths[0]}")
 
@@ -54,6 +56,7 @@ def normal(name: str) -> str:
     return unicodedata.normalize("NFC", os.fsencode(name).decode(errors="backslashreplace")).strip()
 
 
+@lru_cache(4096)
 def fold(name: str) -> str:
     return normal(name).casefold()
 
@@ -66,13 +69,38 @@ def _visible(folder: str) -> tuple[list[os.DirEntry[str]], list[os.DirEntry[str]
     return [entry for entry in shown if entry.is_dir()], [entry for entry in shown if not entry.is_dir()]
 
 
-def _split_folders(folders: list[os.DirEntry[str]]) -> bool:
-    """Whether these siblings are train, val and so on. A class that is called `train` is not."""
-    named = [entry for entry in folders if fold(entry.name) in SPLIT_NAMES]
+def split_named(name: str) -> str | None:
+    """The split that a file or folder is named after, if it is one alone."""
+    splits = {SPLIT_NAMES[word] for word in SPLIT_WORD.findall(fold(name))}
+    return splits.pop() if len(splits) == 1 else None
+
+
+def _levels(folder: str, at_most: int = 2) -> int:
+    below = _visible(folder)[0] if at_most else []
+    return 1 + _levels(below[0].path, at_most - 1) if below else 0
+
+
+def _split_folders(folders: list[os.DirEntry[str]], at_top: bool) -> dict[str, str]:
+    """The split of each sibling, if they are train, val and so on. A class that is called `train` is not."""
+    named = [entry for entry in folders if split_named(entry.name)]
+    if not all(fold(entry.name) in SPLIT_NAMES for entry in named):
+        # Longer names must be alike but for the split: site_a_train and site_b_test are domains.
+        patterns = {SPLIT_WORD.sub("", fold(entry.name)) for entry in named}
+        if len(patterns) > 1 or (at_top and _levels(named[0].path) < 2):
+            named = [entry for entry in named if fold(entry.name) in SPLIT_NAMES]
+    splits = {entry.name: str(split_named(entry.name)) for entry in named}
     only_splits = len(named) == len(folders)
-    train_and_more = {"train"} < {SPLIT_NAMES[fold(entry.name)] for entry in named}
-    hold_folders = any(_visible(entry.path)[0] for entry in named)
-    return only_splits + train_and_more + hold_folders >= 2  # a set of classes can have any one of these signs
+    train_and_more = {"train"} < set(splits.values())
+    hold_folders = any(_levels(entry.path, 1) for entry in named)
+    return splits if only_splits + train_and_more + hold_folders >= 2 else {}  # classes can have any one of these
+
+
+def _is_split_list(path: str) -> bool:
+    """`train.txt` is one by its name; `training_notes.txt` only if it names images."""
+    words = re.split(r"[_-]", fold(Path(path).stem).removesuffix("_kfold"))
+    with open(path, "rb") as file:
+        start = file.read(2000).replace(b"\0", b"").lower()
+    return words[-1] in SPLIT_NAMES or any(f".{suffix}".encode() in start for suffix in IMAGE_SUFFIXES)
 
 
 def walk(root: str, read_splits: bool) -> Walk:
@@ -89,130 +117,20 @@ def walk(root: str, read_splits: bool) -> Walk:
             suffix = os.path.splitext(entry.name)[1][1:].lower()
             if suffix in IMAGE_SUFFIXES:
                 found.images.append(ImageFile(entry.path, above, split))
-            elif named := LIST_SUFFIX.search(entry.name):
-                found.lists.append((Path(entry.path), SPLIT_NAMES[named[1].lower()]))
+            elif suffix in ("txt", "lst") and (named := split_named(entry.name)) and _is_split_list(entry.path):
+                found.lists.append((Path(entry.path), named))
+            elif suffix in TABLE_SUFFIXES and len(above) < 2:
+                found.tables.append(Path(entry.path))
             elif suffix not in CLUTTER_SUFFIXES and not folders:
                 found.others.append(entry.path)
-        are_splits = read_splits and split is None and _split_folders(folders)
+        splits = _split_folders(folders, not above) if read_splits and split is None else {}
         for entry in folders:
-            if not are_splits:
+            if not splits:
                 visit(entry.path, (*above, normal(entry.name)), split, (*trail, real))
-            elif fold(entry.name) in SPLIT_NAMES:
-                visit(entry.path, above, SPLIT_NAMES[fold(entry.name)], (*trail, real))
+            elif entry.name in splits:
+                visit(entry.path, above, splits[entry.name], (*trail, real))
             elif fold(entry.name) != "full":  # Dassl's VLCS repeats its images there
                 note(f"note: ignoring {entry.path}, which stands beside the train, val and test folders")
 
     visit(root, (), None, ())
     return found
-
-
-def scan(root: Path, depth: int = 2) -> list[ImageFile]:
-    """Every labelled image under `root`, whose `folders` then start with `depth` levels: domain and class."""
-    found = walk(os.path.realpath(root), read_splits=True)
-    images = found.images
-    while True:  # peel off `images/`, or the folder that unzipping adds
-        labelled = [image for image in images if len(image.folders) >= depth]
-        deeper = sum(len(image.folders) > depth for image in labelled)
-        if len({image.folders[0] for image in labelled}) != 1 or 2 * deeper <= len(labelled):
-            break
-        images = [replace(image, folders=image.folders[1:]) for image in images]
-    if not images:
-        raise UserError(f"{root} holds no images. Expected {LAYOUT}.")
-    if 2 * len(labelled) <= len(images):
-        raise UserError(
-            f"{root} has too few folder levels for domains and classes (see {images[0].path}). Expected {LAYOUT}, "
-            "with a target domain and at least one source."
-        )
-    _note_ignored([image.path for image in images if len(image.folders) < depth], "outside the class folders")
-    found.note_others()
-    class_folders = {os.path.dirname(image.path) for image in labelled}
-    lists = [(path, split) for path, split in found.lists if str(path.parent) not in class_folders]
-    if depth == 1:
-        return labelled
-    labelled = _unwrap_domains(labelled)
-    return _apply_lists(labelled, lists) if lists else labelled
-
-
-def _unwrap_domains(images: list[ImageFile]) -> list[ImageFile]:
-    """Peels off a domain's only folder, as in pen/pen/{class} or pen/images/{class}, unless it is a class."""
-    layout = {image.folders for image in images}
-    children: dict[str, set[str]] = defaultdict(set)
-    for domain, child, *_ in layout:
-        children[domain].add(fold(child))
-    classes = {fold(folders[1]) for folders in layout if len(folders) == 2 or len(children[folders[0]]) > 1}
-    wrapped = {domain for domain, names in children.items() if len(names) == 1 and not names & classes}
-    if not wrapped:
-        return images
-    peeled = {folders: (folders[0], *folders[2:]) if folders[0] in wrapped else folders for folders in layout}
-    return _unwrap_domains([replace(image, folders=peeled[image.folders]) for image in images])
-
-
-def _list_lines(path: Path) -> Iterator[tuple[str, str, str | None]]:
-    """For each line: where it is, its path and its label."""
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        raise UserError(f"the split list {path} is not UTF-8 text. Save it as UTF-8.") from None
-    if not text.strip():
-        raise UserError(f"the split list {path} names no images. Fill it in, or remove it.")
-    for number, line in enumerate(text.splitlines(), 1):
-        line = line.strip()
-        if line.strip(",;") and not line.startswith("#") and (parts := LIST_LINE.fullmatch(line)):
-            yield f"{path}, line {number}", parts["path"], parts["label"]
-
-
-class _Finder:
-    """Matches a listed path to a file by their common ending, so a list may start from any folder."""
-
-    def __init__(self, images: list[ImageFile]) -> None:
-        self.domains = {fold(name) for name in {image.folders[0] for image in images}}
-        self.by_ending: dict[tuple[str, ...], list[ImageFile]] = defaultdict(list)
-        for image in images:
-            self.by_ending[self._parts(image.path)[-2:]].append(image)
-
-    @staticmethod
-    def _parts(path: str) -> tuple[str, ...]:
-        return tuple(part.strip() for part in fold(path).replace("\\", "/").split("/") if part not in ("", "."))
-
-    def find(self, listed: str, list_path: Path) -> list[ImageFile]:
-        parts = self._parts(listed)
-        # A path that starts at the class leaves the domain to the list's own name or folder.
-        list_names = (LIST_SUFFIX.sub("", fold(list_path.name)), fold(list_path.parent.name))
-        domains = self.domains.intersection(parts[:-2]) or list_names
-        found = [image for image in self.by_ending.get(parts[-2:], []) if fold(image.folders[0]) in domains]
-        if len(found) > 1:
-            ending = normal(listed).replace("\\", "/").removeprefix("./")
-            found = [image for image in found if normal(Path(image.path).as_posix()).endswith(ending)]
-        return found
-
-
-def _apply_lists(images: list[ImageFile], lists: list[tuple[Path, str]]) -> list[ImageFile]:
-    """Takes splits from the lists. Classes go by folder name, so labels may count from 0 or 1, but must agree."""
-    finder, splits = _Finder(images), dict[str, str]()
-    listed_splits: dict[str, set[str]] = defaultdict(set)
-    for path, split in sorted(lists, key=lambda item: item[1] == "test"):
-        class_of_label: dict[tuple[str, int], str] = {}
-        for place, listed, label in _list_lines(path):
-            found = finder.find(listed, path)
-            if len(found) != 1:
-                raise UserError(
-                    f"{place}: there is no image {listed}. Restore the file, or correct or remove the line; "
-                    "each line is 'domain/class/file label'."
-                )
-            image = found[0]
-            domain, name = image.folders[:2]
-            if label and (other := class_of_label.setdefault((domain, int(label)), name)) != name:
-                raise UserError(f"{place}: label {label} is given to both '{other}' and '{name}'. Correct the list.")
-            # PACS's test lists repeat the other two.
-            if splits.setdefault(image.path, split) != split and split != "test":
-                raise UserError(f"{place}: {listed} is listed for both training and validation. Remove one of them.")
-            listed_splits[domain].add(split)
-    kept = []
-    for image in images:
-        if image.path in splits:
-            kept.append(replace(image, split=splits[image.path]))
-        elif "train" not in listed_splits[image.folders[0]]:
-            kept.append(image)
-    if len(kept) < len(images):
-        note(f"note: ignoring {len(images) - len(kept)} image(s) that no split list names")
-    return kept

@@ -1,75 +1,115 @@
-"""Image files to uint8 arrays, decoded once into a memory-mapped cache."""
+"""Image files, and images in memory, to uint8 arrays."""
 
 import hashlib
-import json
-import os
-import shutil
+import io
 import warnings
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from joblib import cpu_count
-from PIL import Image, ImageOps, UnidentifiedImageError
-from tqdm import tqdm
+from PIL import Image, UnidentifiedImageError
 
-from domaingen.errors import UserError
-from domaingen.storage import atomic_write, digest, exclusive, write_json
+from domaingen.data.viewing import as_viewed, declared_bits, has_deep_pixels
 
 MAX_PIXELS = 120_000_000
-DECODER_VERSION = 1  # raise it when `decode` gives other pixels, so that old caches are rebuilt
-FILES_PER_TASK = 32
+DECODER_VERSION = 2  # raise it when `decode` gives other pixels, so that old caches are rebuilt
+FILES_PER_TASK, THUMBNAIL = 32, 8
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF", "JPEG2000", "TGA")
+END_OF_JPEG = b"\xff\xd9"
 
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS is the limit here
+
+Picture = str | Path | bytes | Image.Image
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How a picture becomes a network's input."""
+
+    size: int
+    channels: int = 3
+    interpolation: str = "bilinear"
+    pad: bool = False
+    as_declared: bool = True  # see viewing.py
+    completes_jpegs: bool = False  # whether one whose end is cut off is read as far as it goes
+    fingerprints: bool = True  # prediction needs none of `Facts`
+
+
+class Facts(NamedTuple):
+    """What decoding learns of an image, beside its pixels."""
+
+    picture: str = ""  # a hash of it before it is resized
+    file: str = ""  # a hash of its bytes, which no image size changes
+    faint: bool = False  # it has over 8 bits, and uses so little of their range that 8 bits show next to nothing
 
 
 @dataclass(frozen=True)
 class Decoded:
     pixels: np.ndarray  # (N, C, size, size) uint8; zeros where a file is unreadable
-    hashes: list[str]  # of each picture before it is resized
-    errors: dict[int, str]  # row -> why it is unreadable
+    facts: list[Facts]
+    errors: dict[int, str] = field(default_factory=dict)  # row -> why it is unreadable
+    thumbnails: np.ndarray | None = None  # (N, 8, 8, 3), of files
+
+    @property
+    def hashes(self) -> list[str]:
+        return [facts.picture for facts in self.facts]
+
+    def take(self, rows: np.ndarray) -> "Decoded":
+        return Decoded(self.pixels[rows], [self.facts[row] for row in rows])
 
 
-def as_viewed(image: Image.Image) -> Image.Image:
-    """The 8-bit RGB picture that a viewer shows: upright, on white, at its own brightness."""
-    ImageOps.exif_transpose(image, in_place=True)
-    if image.mode.startswith("I") or image.mode == "F":
-        values = np.nan_to_num(np.asarray(image, dtype=np.float32))
-        sixteen_bits = image.mode.startswith("I;16") or values.max() > 255
-        white = 65535 if sixteen_bits else 1 if image.mode == "F" and values.max() <= 1 else 255
-        if values.min() < 0 or values.max() > white:
-            raise ValueError("its values are outside 0 to 65535; save it as an 8- or 16-bit image")
-        image = Image.fromarray(np.rint(values * (255 / white)).astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image if image.mode == "RGB" else image.convert("RGB")
+def short_hash(content: bytes) -> str:
+    return hashlib.sha1(content, usedforsecurity=False).hexdigest()[:16]
 
 
-def decode(path: str | Path, size: int, channels: int = 3) -> tuple[np.ndarray, str]:
-    """One file as (channels, size, size) pixels, and the hash of its picture."""
-    with Image.open(path, formats=FORMATS) as file:
-        if file.width * file.height > MAX_PIXELS:
-            raise Image.DecompressionBombError
-        file.draft(None, (4 * size, 4 * size))  # a large JPEG decodes faster at a fraction of its size
-        image = as_viewed(file)
-        raw = image.tobytes()
-        picture = hashlib.sha1(repr(image.size).encode() + raw, usedforsecurity=False).hexdigest()[:16]
-        if (*image.size, channels) != (size, size, 3):
-            raw = (
-                image.resize((size, size), Image.Resampling.BILINEAR).convert("RGB" if channels == 3 else "L").tobytes()
-            )
-    return np.frombuffer(raw, np.uint8).reshape(size, size, channels).transpose(2, 0, 1), picture
+def to_square(image: Image.Image, reading: Reading) -> Image.Image:
+    size, resampling = reading.size, Image.Resampling[reading.interpolation.upper()]
+    if not reading.pad:
+        return image if image.size == (size, size) else image.resize((size, size), resampling)
+    width, height = (max(1, side * size // max(image.size)) for side in image.size)
+    square = Image.new("RGB", (size, size))
+    square.paste(image.resize((width, height), resampling), ((size - width) // 2, (size - height) // 2))
+    return square
 
 
-def decode_all(paths: Sequence[str], size: int, channels: int = 3) -> Decoded:
-    decoded = Decoded(np.zeros((len(paths), channels, size, size), np.uint8), [""] * len(paths), {})
-    for row, path in enumerate(paths):
+def decode(source: Picture, reading: Reading) -> tuple[Image.Image, Facts]:
+    content = b""
+    if getattr(source, "tile", None) and getattr(source, "filename", "") and not source.tell():  # type: ignore[union-attr]
+        source = source.filename  # type: ignore[union-attr]  # opened and never loaded, so it is still that file
+    if isinstance(source, Image.Image):
+        file = source.copy()
+        file.info["bits"] = declared_bits(source)  # a copy loses a TIFF's tags
+    else:
+        content = source if isinstance(source, bytes) else Path(source).read_bytes()
+        file = Image.open(io.BytesIO(content + END_OF_JPEG if reading.completes_jpegs else content), formats=FORMATS)
+    if file.width * file.height > MAX_PIXELS:
+        raise Image.DecompressionBombError
+    file.draft(None, (4 * reading.size, 4 * reading.size))  # a large JPEG decodes faster at a fraction of its size
+    image, facts = as_viewed(file, reading.as_declared), Facts()
+    if reading.fingerprints:
+        levels = np.array(image.getextrema() if has_deep_pixels(file) else (0, 255))
+        faint = bool(levels.max() <= 64 or np.ptp(levels) <= 8)
+        facts = Facts(short_hash(repr(image.size).encode() + image.tobytes()), short_hash(content), faint)
+    return to_square(image, reading), facts
+
+
+def decode_all(sources: Sequence[Picture], reading: Reading) -> Decoded:
+    count, size = len(sources), reading.size
+    thumbnails = np.zeros((count, THUMBNAIL, THUMBNAIL, 3), np.uint8)
+    decoded = Decoded(np.zeros((count, reading.channels, size, size), np.uint8), [Facts()] * count, {}, thumbnails)
+    for row, source in enumerate(sources):
         try:
-            decoded.pixels[row], decoded.hashes[row] = decode(path, size, channels)
+            image, decoded.facts[row] = decode(source, reading)
+            raw = (image if reading.channels == 3 else image.convert("L")).tobytes()
+            decoded.pixels[row] = np.frombuffer(raw, np.uint8).reshape(size, size, -1).transpose(2, 0, 1)
+            if reading.fingerprints:
+                thumbnails[row].data.cast("B")[:] = image.resize((THUMBNAIL, THUMBNAIL), Image.Resampling.BOX).tobytes()
         except Image.DecompressionBombError:
             decoded.errors[row] = f"larger than the limit of {MAX_PIXELS // 10**6} megapixels; scale it down"
         except UnidentifiedImageError:
@@ -82,15 +122,15 @@ def decode_all(paths: Sequence[str], size: int, channels: int = 3) -> Decoded:
 
 
 def decode_in_chunks(
-    paths: Sequence[str], size: int, channels: int = 3, chunk: int = FILES_PER_TASK, overlap: bool = True
+    paths: Sequence[Picture], reading: Reading, chunk: int = FILES_PER_TASK, overlap: bool = True
 ) -> Iterator[Decoded]:
     """Decodes in order on every core, a bounded distance ahead. Without `overlap`, it pauses for the consumer."""
     # Tiny files spend their time in Python, where more threads only contend for the interpreter.
-    workers = min(cpu_count(), 16) if size > 64 or typical_side(paths[:8]) > 64 else 1
+    workers = min(cpu_count(), 16) if reading.size > 64 or typical_side(paths[:8]) > 64 else 1
     with ThreadPoolExecutor(workers) as pool:
         pending: deque[Future[Decoded]] = deque()
         for start in range(0, len(paths), chunk):
-            pending.append(pool.submit(decode_all, paths[start : start + chunk], size, channels))
+            pending.append(pool.submit(decode_all, paths[start : start + chunk], reading))
             if overlap and len(pending) > workers:
                 yield pending.popleft().result()
             elif not overlap and len(pending) == workers:
@@ -99,56 +139,16 @@ def decode_in_chunks(
             yield pending.popleft().result()
 
 
-def typical_side(paths: Sequence[str]) -> int:
-    """The median of the longer side over a sample of files, read from their headers."""
-    sides = []
+def sample_sizes(paths: Sequence[Picture]) -> list[tuple[int, int]]:
+    """The width and height of a sample of files, read from their headers."""
+    sizes = []
     for path in paths[:: max(1, len(paths) // 64)]:
-        try:
-            with Image.open(path, formats=FORMATS) as file:
-                sides.append(max(file.size))
-        except Exception:  # decoding reports it, with the others
-            continue
-    return int(np.median(sides)) if sides else 0
+        if isinstance(path, str | Path):
+            with suppress(Exception), Image.open(path, formats=FORMATS) as file:  # decoding reports a bad file
+                sizes.append(file.size)
+    return sizes
 
 
-def _stamp(path: str) -> tuple[object, ...]:
-    try:
-        status = os.stat(path)
-    except OSError:  # a broken link; decoding reports it
-        return (path,)
-    return path, status.st_size, status.st_mtime_ns, status.st_ctime_ns  # ctime: copies can keep their mtime
-
-
-def cached(paths: Sequence[str], owner: str, size: int, cache_dir: Path) -> Decoded:
-    """The files' pixels, memory-mapped. `owner` names the domain, whose outdated cache this one replaces."""
-    folder = cache_dir / f"{digest(owner)}-{size}px"
-    key = digest([DECODER_VERSION, *map(_stamp, paths)])
-    array, index = folder / f"{key}.u8", folder / f"{key}.json"
-    shape = (len(paths), 3, size, size)
-    needed = int(np.prod(shape))
-    with exclusive(folder):
-        if not (index.exists() and array.exists() and array.stat().st_size == needed):
-            for outdated in (*folder.glob("*.json"), *folder.glob("*.u8")):
-                outdated.unlink()
-            if needed > (free := shutil.disk_usage(folder).free):
-                raise UserError(
-                    f"the decoded images of {owner} need {needed / 1e6:,.0f} MB, and {cache_dir} has "
-                    f"{free / 1e6:,.0f} MB free. Choose another --cache-dir or a smaller --image-size."
-                )
-            _build(paths, size, array, index, f"decoding {Path(owner).name}")
-        about = json.loads(index.read_bytes())
-        pixels = np.memmap(array, np.uint8, "r", shape=shape)
-    return Decoded(pixels, about["hashes"], {int(row): reason for row, reason in about["errors"].items()})
-
-
-def _build(paths: Sequence[str], size: int, array: Path, index: Path, title: str) -> None:
-    hashes: list[str] = []
-    errors: dict[int, str] = {}
-    # Written as a stream: a full disk is then an error, where a writable map would be a SIGBUS.
-    with atomic_write(array) as file, tqdm(total=len(paths), desc=title, unit="img", leave=False, delay=1) as bar:
-        for chunk in decode_in_chunks(paths, size):
-            errors |= {len(hashes) + row: reason for row, reason in chunk.errors.items()}
-            hashes += chunk.hashes
-            file.write(chunk.pixels.data)
-            bar.update(len(chunk.hashes))
-    write_json(index, {"hashes": hashes, "errors": errors})
+def typical_side(paths: Sequence[Picture]) -> int:
+    """The median of the longer side."""
+    return int(np.median([max(size) for size in sample_sizes(paths)] or 0))

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 from domaingen.data.domains import Benchmark, Dataset, Domain
-from domaingen.data.images import Decoded
+from domaingen.data.images import Decoded, Reading
 
 ANGLES = (0, 15, 30, 45, 60, 75)
 DEMO_DOMAINS = ("chalk", "ink", "neon", "static")
@@ -64,7 +64,7 @@ def demo_domains() -> dict[str, tuple[np.ndarray, np.ndarray]]:
 
 def rotated_domains(
     benchmark: Benchmark, classes: np.ndarray, per_class: int, seed: int, origin: str, side: int,
-    base: Callable[[np.ndarray, int, Path], Decoded],
+    base: Callable[[np.ndarray, Reading, Path], Decoded],
 ) -> Dataset:  # fmt: skip
     """`per_class` random base images at six angles, and as many others as `fresh` test images."""
     rng = np.random.RandomState(seed)
@@ -73,9 +73,9 @@ def rotated_domains(
     rows = np.concatenate([chosen, *(rows[per_class : 2 * per_class] for rows in shuffled)])
     splits = [None] * len(chosen) + ["fresh"] * (len(rows) - len(chosen))
 
-    def load(angle: int, size: int, cache_dir: Path) -> Decoded:
-        upright = base(rows, size, cache_dir)
-        return Decoded(rotate(upright.pixels, angle), upright.hashes, upright.errors)
+    def load(angle: int, reading: Reading, cache_dir: Path) -> Decoded:
+        upright = base(rows, reading, cache_dir)
+        return Decoded(rotate(upright.pixels, angle), upright.facts)
 
     domains = {str(a): Domain(str(a), classes[rows].tolist(), splits, partial(load, a)) for a in ANGLES}
     return Dataset(benchmark.name, benchmark, domains, side, origin)

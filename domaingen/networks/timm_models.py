@@ -34,7 +34,7 @@ def timm_model(name: str, side: int, **loading: Any) -> nn.Module:
     return timm.create_model(name, num_classes=0, **resized, **loading)
 
 
-def _build(name: str, shape: Shape) -> tuple[nn.Module, int]:
+def build_timm(name: str, shape: Shape) -> tuple[nn.Module, int]:
     side = shape[-1]
     try:
         network = timm_model(name, side)
@@ -68,6 +68,7 @@ def timm_backbone(name: str) -> Backbone:
     size = 224 if "dinov2" in name else config.input_size[-1]  # it lists 518, the size of its last pretraining steps
     mean, std = (tuple(255.0 * value for value in values) for values in (config.mean, config.std))
     return Backbone(
-        name, partial(_build, name), partial(_load, name), "pretrained", mean, std, size, size,
-        lr_ratio=0.004, plain_layers=False, fits_a_graph=name == DINOV2_SMALL,
+        name, partial(build_timm, name), partial(_load, name), "pretrained", mean, std, size, size,
+        interpolation="bilinear" if config.interpolation == "bilinear" else "bicubic",
+        download="its weights, once", lr_ratio=0.004, plain_layers=False, fits_a_graph=name == DINOV2_SMALL,
     )  # fmt: skip

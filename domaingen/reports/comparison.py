@@ -1,70 +1,27 @@
 """Finished runs to tables: mean and spread by target, the papers' figures, and paired differences."""
 
-import json
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import product
 from statistics import mean, stdev
 from typing import Any
 
 from domaingen.options import NO_TARGET
+from domaingen.reports.grouping import Setting, rows_of, same_data
 from domaingen.reports.published import TABLES, published_scores
 from domaingen.reports.records import Record
-from domaingen.training.algorithm import METHODS, Algorithm
 
-MISSING = "missing"
+MISSING, GUESSING = "missing", " no better than guessing"
+WORST_CLASSES = 8  # in the table of recalls
 
-
-@dataclass
-class Setting:
-    """One row of a table: the runs that differ in nothing but their target and seed."""
-
-    config: dict[str, Any]
-    records: list[Record]
-    label: str = ""
-
-    @property
-    def method(self) -> str:
-        return self.config["method"]
-
-    @property
-    def lineage(self) -> list[str]:
-        """Its baselines, from the plainest, and then the method."""
-        return [*METHODS.get(self.method, Algorithm).baselines(), self.method]
-
-    @property
-    def family(self) -> list[str]:
-        """What chose its preset, where that is not plain from the method."""
-        config = self.config
-        shown = {
-            config.get("backbone", ""): config.get("backbone", "mlp") != "mlp" or self.lineage[0] == "deepall",
-            "strong": config.get("recipe") == "strong",
-            "frozen": config.get("frozen"),
-        }
-        return [word for word, applies in shown.items() if applies]
-
-    @property
-    def overrides(self) -> dict[str, Any]:
-        return self.records[0]["overrides"]
-
-    def measured_against(self, other: "Setting") -> str:
-        """What to call `other` if it is this one's baseline: the two must differ in one thing alone."""
-        changed = [key for key, value in self.config.items() if other.config.get(key, value) != value]
-        if changed == ["method"]:
-            return other.method if other.method in self.lineage else ""
-        if len(changed) == 1 and changed[0] not in other.overrides:  # an ablation, or another backbone
-            return other.label if changed[0] in self.overrides or self.label < other.label else ""
-        return ""
-
-    def scores(self, score: str = "test_acc") -> dict[tuple[str, int], float]:
-        return {(r["target"], r["seed"]): r[score] for r in self.records if r.result.get(score) is not None}
+Scores = dict[tuple[str, int], float]  # by target and seed
 
 
-def over_targets(scores: dict[tuple[str, int], float], targets: Sequence[str]) -> list[float]:
+def over_targets(scores: Scores, targets: Sequence[str]) -> list[float]:
     """For each seed that has all of `targets`, its mean over them."""
     seeds = sorted({seed for _, seed in scores if all((target, seed) in scores for target in targets)})
-    return [mean(scores[target, seed] for target in targets) for seed in seeds]
+    return [mean(scores[target, seed] for target in targets) for seed in seeds if targets]
 
 
 def mean_and_spread(values: Sequence[float]) -> str:
@@ -77,11 +34,17 @@ def mean_and_interval(differences: Sequence[float]) -> str:
     """With Student's 95% interval over seeds."""
     n = len(differences)
     if n < 2:
-        return f"{differences[0]:+.2f} (n=1)" if n else MISSING
+        return f"{differences[0]:+z.2f} (n=1)" if n else MISSING
     from scipy.special import stdtrit
 
     centre, margin = mean(differences), stdtrit(n - 1, 0.975) * stdev(differences) / n**0.5
-    return f"{centre:+.2f} [{centre - margin:+.2f}, {centre + margin:+.2f}] (n={n})"
+    return f"{centre:+z.2f} [{centre - margin:+z.2f}, {centre + margin:+z.2f}] (n={n})"
+
+
+def _validation(setting: Setting, score: str) -> str:
+    values = over_targets(setting.scores(score), sorted(setting.targets))
+    guessing = sum(bool(record.get("guessing")) for record in setting.records)
+    return (mean_and_spread(values) if values else "") + (f", {guessing} run(s){GUESSING}" if guessing else "")
 
 
 @dataclass
@@ -92,94 +55,121 @@ class Comparison:
     data_hash: str
     targets: list[str]
     settings: list[Setting]
+    untested: list[Setting]  # those with --target none
+    has_other_versions: bool = False
 
-    def columns(self) -> list[tuple[str | None, list[str]]]:
-        """Each target, then the mean, with the targets that it covers."""
-        return [*((target, [target]) for target in self.targets), (None, self.targets)]
+    def columns(self, setting: Setting) -> list[tuple[str | None, list[str]]]:
+        """Each target, then the mean, with the targets that it covers. A row with --sources covers those it has."""
+        own = sorted(setting.targets) if setting.config["sources"] else self.targets
+        return [*((target, [target] if target in own else []) for target in self.targets), (None, own)]
+
+    def cells(self, setting: Setting, scores: Scores, describe: Callable[[Sequence[float]], str]) -> list[str]:
+        return [describe(over_targets(scores, covered)) if covered else "" for _, covered in self.columns(setting)]
 
     def header(self, first: str) -> list[str]:
         return [first, *self.targets, "mean"]
 
+    @property
+    def records(self) -> list[Record]:
+        return [record for setting in self.settings + self.untested for record in setting.records]
+
+    @property
+    def is_uneven(self) -> bool:
+        return any(record.get("test_is_uneven") or record.get("val_is_uneven") for record in self.records)
+
     def accuracy(self, score: str) -> list[list[str]]:
-        grid = [self.header("method")]
+        """With the same score on source validation, where there is one."""
+        on_val, grid = score.replace("test", "val"), [self.header("method")]
+        has_val = on_val != score and any(setting.scores(on_val) for setting in self.settings)
+        grid[0] += ["validation"] if has_val else []
         for setting in filter(lambda setting: setting.scores(score), self.settings):
-            values = [over_targets(setting.scores(score), covered) for _, covered in self.columns()]
-            grid.append([setting.label, *map(mean_and_spread, values)])
+            row = [setting.label, *self.cells(setting, setting.scores(score), mean_and_spread)]
+            grid.append([*row, _validation(setting, on_val)] if has_val else row)
             if score == "test_acc":
-                grid += self._beside_the_paper(setting, values)
+                grid += [row + [""] * (len(grid[0]) - len(row)) for row in self._beside_the_paper(setting)]
         return grid
 
-    def _beside_the_paper(self, setting: Setting, values: list[list[float]]) -> list[list[str]]:
-        claims = [
-            published_scores(setting.config, record["overrides"], record["n_train"]) for record in setting.records
-        ]
+    def _beside_the_paper(self, setting: Setting) -> list[list[str]]:
+        claims = [published_scores(setting.config, setting.overrides, run["n_train"]) for run in setting.records]
         if not all(title for title, _ in claims):
-            meant_as_the_papers = self.is_published and not {"strong", "frozen"} & set(setting.family)
-            return [["  (shortened or off-protocol)", *[""] * len(values)]] * meant_as_the_papers
+            meant_as_the_papers = self.is_published and setting.config.get("recipe", "paper") == "paper"
+            return [["  (shortened or off-protocol)"]] if meant_as_the_papers else []
         title, published = claims[0]
-        theirs = [published.get(target) for target, _ in self.columns()]
-        gaps = [
-            f"{mean(ours) - paper:+.2f}" if ours and paper else "" for ours, paper in zip(values, theirs, strict=True)
-        ]
-        return [[f"  paper ({title})", *(f"{paper:.2f}" if paper else "" for paper in theirs)], ["  gap", *gaps]]
+        theirs, gaps = [f"  paper ({title})"], ["  gap"]
+        for target, covered in self.columns(setting):
+            ours, paper = over_targets(setting.scores(), covered), published.get(target)
+            theirs.append(f"{paper:.2f}" if paper else "")
+            gaps.append(f"{mean(ours) - paper:+z.2f}" if ours and paper else "")
+        return [theirs, gaps]
 
-    def paired_differences(self) -> list[list[str]]:
+    def recalls(self) -> list[list[str]]:
+        grid = [self.header("method: class")]
+        for setting in self.settings:
+            by_class: dict[str, Scores] = defaultdict(dict)
+            for record in setting.records:
+                for name, recall in (record.get("test_recall") or {}).items():
+                    by_class[name][record["target"], record["seed"]] = recall
+            for name in sorted(by_class, key=lambda name: mean(by_class[name].values()))[:WORST_CLASSES]:
+                grid.append([f"{setting.label}: {name}", *self.cells(setting, by_class[name], mean_and_spread)])
+        return grid
+
+    def without_a_target(self) -> list[list[str]]:
+        scores = {"val_acc": "validation"} | ({"val_balanced_acc": "balanced"} if self.is_uneven else {})
+        rows = ([it.label, *(_validation(it, score) or MISSING for score in scores)] for it in self.untested)
+        return [["method", *scores.values()], *rows]
+
+    def paired_differences(self, score: str = "test_acc") -> list[list[str]]:
         grid = [self.header("difference")]
         for setting, baseline in product(self.settings, repeat=2):
             if name := setting.measured_against(baseline):
-                ours, theirs = setting.scores(), baseline.scores()
-                differences = {run: ours[run] - theirs[run] for run in ours.keys() & theirs.keys()}
-                cells = [mean_and_interval(over_targets(differences, covered)) for _, covered in self.columns()]
-                grid += [[f"{setting.label} minus {name}", *cells]] if differences else []
+                ours, theirs = setting.scores(score), baseline.scores(score)
+                if differences := {run: ours[run] - theirs[run] for run in ours.keys() & theirs.keys()}:
+                    grid.append([f"{setting.label} minus {name}", *self.cells(setting, differences, mean_and_interval)])
         return grid
 
     def long_form(self) -> list[dict[str, Any]]:
         """One row of plain numbers for each cell of the accuracy table."""
         rows = []
-        for setting in self.settings:
-            for target, covered in self.columns():
+        for setting in self.settings + self.untested:
+            is_tested = NO_TARGET not in setting.targets
+            for target, covered in self.columns(setting) if is_tested else [(NO_TARGET, [NO_TARGET])]:
                 values = over_targets(setting.scores(), covered)
-                spread = round(stdev(values), 2) if len(values) > 1 else None
-                cell = {"mean": round(mean(values), 2) if values else None, "std": spread, "n": len(values)}
-                rows.append({"dataset": self.dataset, "method": setting.label, "target": target or "(mean)", **cell})
+                row: dict[str, Any] = {"dataset": self.dataset, "method": setting.label, "target": target or "(mean)"}
+                row["mean"] = round(mean(values), 2) if values else None
+                row |= {"std": round(stdev(values), 2) if len(values) > 1 else None, "n": len(values)}
+                for score in ("val_acc", "val_balanced_acc", "test_balanced_acc", "test_ece"):
+                    others = over_targets(setting.scores(score), covered)
+                    row[score] = round(mean(others), 4) if others else None
+                row["guessing"] = sum(bool(run.get("guessing")) for run in setting.records if run["target"] in covered)
+                rows += [row] if covered else []
         return rows
+
+    def mixed_code(self) -> list[str]:
+        """The rows whose runs did not all have the same method and network code."""
+        codes = ({(r["config"].get("backbone"), r.get("code")) for r in it.records} for it in self.settings)
+        return [it.label for it, own in zip(self.settings, codes, strict=True) if len(own) > len(dict(own))]
 
     @property
     def is_published(self) -> bool:
         return any(table.dataset == self.dataset for table in TABLES)
 
     def caption(self) -> str:
-        return self.dataset + ("" if self.is_published else " (not a benchmark of the papers)")
-
-
-def _describe(value: Any) -> str:
-    return "+".join(map(str, value)) or "none" if isinstance(value, list) else str(value)
-
-
-def _label(settings: list[Setting]) -> None:
-    """The method, what was changed from its preset, and whatever else tells two rows apart."""
-    for setting in settings:
-        kind = (setting.method, setting.family, setting.overrides)
-        twins = [other for other in settings if (other.method, other.family, other.overrides) == kind]
-        unlike = (key for twin in twins for key, value in setting.config.items() if twin.config.get(key) != value)
-        keys = {*setting.overrides, *unlike}
-        words = [f"{key}={_describe(value)}" for key, value in setting.config.items() if key in keys]
-        words = [*setting.family, *words]
-        setting.label = setting.method + (f" ({', '.join(words)})" if words else "")
+        version = f", data {self.data_hash[:6]}" if self.has_other_versions else ""
+        return self.dataset + version + ("" if self.is_published else " (not a benchmark of the papers)")
 
 
 def compare(records: Iterable[Record]) -> list[Comparison]:
-    groups: dict[tuple[str, str], dict[str, Setting]] = defaultdict(dict)
-    for record in records:
-        if record["target"] != NO_TARGET:
-            config = {key: value for key, value in record["config"].items() if key not in ("target", "seed")}
-            settings = groups[record["dataset"], record["data_hash"]]
-            settings.setdefault(json.dumps(config, sort_keys=True), Setting(config, [])).records.append(record)
-    comparisons = []
-    for (dataset, data_hash), by_config in sorted(groups.items()):
-        rows = list(by_config.values())
-        _label(rows)
-        rows.sort(key=lambda s: ("backbone" in s.config, s.family, s.lineage[0], len(s.lineage), s.label))
-        domains = {name for row in rows for record in row.records for name in (record["target"], *record["sources"])}
-        comparisons.append(Comparison(dataset, data_hash, sorted(domains), rows))
+    tables, comparisons = sorted(same_data(records), key=lambda table: table[0]["dataset"]), []
+    versions = Counter(table[0]["dataset"] for table in tables)
+    for table in tables:
+        rows, dataset = rows_of(table), table[0]["dataset"]
+        tested = [row for row in rows if NO_TARGET not in row.targets]
+        targets = {target for row in tested for target in row.targets}
+        targets |= {
+            name for row in tested if not row.config["sources"] for run in row.records for name in run["sources"]
+        }
+        untested = [row for row in rows if NO_TARGET in row.targets]
+        comparisons.append(
+            Comparison(dataset, table[0]["data_hash"], sorted(targets), tested, untested, versions[dataset] > 1)
+        )
     return comparisons

@@ -1,8 +1,8 @@
 """The papers' figures, from run folders: samples, training curves, t-SNE and confusion matrices."""
 
-import csv
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from textwrap import fill
 from typing import Any
 
 import numpy as np
@@ -11,29 +11,56 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogFormatter
 
+from domaingen.errors import note
 from domaingen.reports.comparison import Comparison
+from domaingen.reports.latex import with_real_names
 from domaingen.reports.plotting import contact_sheet, label, new_figure, save_figure
 from domaingen.reports.records import Record
-from domaingen.storage import as_cell, digest
+from domaingen.storage import DAMAGED_ARRAYS, digest, read_table
 from domaingen.training.logs import replace_images
 
 PAPERS_TARGETS = ("photo", "mnist_m")  # the ones that their figures show
 MAX_LEGEND, MAX_CONFUSION_CLASSES = 20, 40
+CURVES = {
+    "loss_cls": "classification loss",
+    "batch_acc": "training accuracy (%)",
+    "val_acc": "source validation accuracy (%)",
+    "loss_adv": "adversarial loss (Eq. 2)",
+    "discriminator_acc": "domain read from the features (%)",
+    "loss_er": "entropy regularization (Eq. 7)",
+    "loss_cel_own": "experts on their own domain (Eq. 9)",
+    "loss_cel_cross": "experts on the other domains (Eq. 9)",
+}
 
 Shown = list[tuple[str, Record, Path]]  # for each method: its label, its run and that run's folder
 
 
 def _read_csv(path: Path) -> list[dict[str, str]]:
-    with path.open(encoding="utf-8", newline="") as file:
-        return list(csv.DictReader(file))
+    return [row for _, row in read_table(path, ())] if path.exists() else []
+
+
+def _read_sample(folder: Path) -> dict[str, np.ndarray]:
+    try:
+        with (folder / "sample.npz").open("rb") as file, np.load(file) as sample:
+            return dict(sample)
+    except DAMAGED_ARRAYS:
+        note(f"note: {folder / 'sample.npz'} is missing or damaged, so the samples and t-SNE leave that run out")
+        return {}
+
+
+def _heading(shown: Shown) -> str:
+    seeds = sorted({record["seed"] for _, record, _ in shown})
+    return f"Target {label(shown[0][1]['target'])}, seed {', '.join(map(str, seeds))}"
 
 
 def _choose_runs(comparison: Comparison) -> Shown:
     """One target, and for each method the setting with the most runs, at its first seed."""
     present = [r["target"] for setting in comparison.settings for r in setting.records if r.folder]
+    if not present:
+        return []
     target = max(comparison.targets, key=lambda name: (present.count(name), name in PAPERS_TARGETS))
     shown = {}
-    for setting in sorted(comparison.settings, key=lambda it: (len(it.records), -len(it.records[0]["overrides"]))):
+    for setting in sorted(comparison.settings, key=lambda it: (len(it.records), -len(it.overrides))):
         for record in sorted(setting.records, key=lambda record: -record["seed"]):
             if record.folder and record["target"] == target:
                 shown[setting.method] = (setting.label, record, record.folder)
@@ -47,24 +74,28 @@ def _domain_names(record: Record) -> list[str]:
 
 
 def training_curves(shown: Shown) -> Figure:
-    titles = {
-        "loss_cls": "classification loss",
-        "batch_acc": "training accuracy (%)",
-        "val_acc": "source validation accuracy (%)",
+    curves = {
+        fill(label(with_real_names(name), 80), 40): _read_csv(folder / "metrics.csv") for name, _, folder in shown
     }
-    curves = {label(name): _read_csv(folder / "metrics.csv") for name, _, folder in shown}
-    columns = [column for column in titles if any(column in rows[0] or column in rows[-1] for rows in curves.values())]
-    figure = new_figure(3.6 * len(columns) + 1.6, 3.2)
-    for axes, column in zip(figure.subplots(1, len(columns)), columns, strict=True):
+    columns = [name for name in CURVES if any(row.get(name) for rows in curves.values() for row in rows)]
+    across = min(3, len(columns))
+    down, legend_rows = -(-len(columns) // across), -(-len(curves) // across)
+    heading = _heading(shown)
+    figure = new_figure(3.6 * across, 2.6 * down + 0.4 + 0.35 * legend_rows)
+    for place, column in enumerate(columns, 1):
+        axes = figure.add_subplot(down, across, place, title=CURVES[column], xlabel="epoch")
         for i, (name, rows) in enumerate(curves.items()):
-            points = np.array([(float(row["epoch"]), float(row[column])) for row in rows if row.get(column)]).reshape(
-                -1, 2
-            )
-            axes.plot(*points.T, color=f"C{i}", label=name, linewidth=1, marker="." if len(points) < 3 else "")
-        axes.set(title=titles[column], xlabel="epoch")
+            points = np.array([(float(row["epoch"]), float(row[column])) for row in rows if row.get(column)])
+            style: dict[str, Any] = {
+                "color": f"C{i}",
+                "linestyle": "-" if i < 10 else "--",
+                "marker": "." if len(points) < 3 else "",
+            }
+            axes.plot(*points.reshape(-1, 2).T, label=name, linewidth=1, **style)
     figure.axes[0].set_yscale("log")
     figure.axes[0].yaxis.set(major_formatter="{x:g}", minor_formatter=LogFormatter())  # the default needs math text
-    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside right center")
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=across, frameon=False)
+    figure.suptitle(heading)
     return figure
 
 
@@ -108,11 +139,11 @@ def confusion_matrices(shown: Shown) -> Figure:
     classes = shown[0][1]["classes"]
     names, titles = (
         list(map(label, classes)),
-        [f"{record['method']}: {record['test_acc']:.1f}%" for _, record, _ in shown],
+        [f"{with_real_names(record['method'])}: {record['test_acc']:.1f}%" for _, record, _ in shown],
     )
-    heading = f"Target {label(shown[0][1]['target'])}: the true class (rows) against the predicted one"
-    index, columns = {as_cell(name): i for i, name in enumerate(classes)}, min(4, len(shown))
-    rows, side = -(-len(shown) // columns), 2 + 0.06 * len(classes) + 0.05 * max(map(len, names))
+    heading = f"{_heading(shown)}: images of each true class (rows) by predicted class"
+    index, columns = {name: i for i, name in enumerate(classes)}, min(4, len(shown))
+    rows, side = -(-len(shown) // columns), 1.4 + 0.24 * len(classes) + 0.05 * max(map(len, names))
     figure = new_figure(side * columns + 1.5, side * rows + 0.5)
     for i, (_, _, folder) in enumerate(shown):
         counts = np.zeros((len(classes), len(classes)))
@@ -120,7 +151,14 @@ def confusion_matrices(shown: Shown) -> Figure:
             if cell["class"] in index and cell["predicted"] in index:
                 counts[index[cell["class"]], index[cell["predicted"]]] = int(cell["count"])
         axes = figure.add_subplot(rows, columns, i + 1, title=titles[i])
-        image = axes.imshow(100 * counts / counts.sum(1, keepdims=True).clip(1), cmap="Blues", vmin=0, vmax=100)
+        shares = 100 * counts / counts.sum(1, keepdims=True).clip(1)
+        image = axes.imshow(shares, cmap="Blues", vmin=0, vmax=100)
+        for row, column in zip(*np.nonzero(counts), strict=True):
+            colour = "white" if shares[row, column] > 55 else "black"
+            number = axes.text(
+                column, row, f"{counts[row, column]:.0f}", color=colour, size=7, ha="center", va="center"
+            )
+            number.set_in_layout(False)  # measuring each would take longer than the rest
         axes.set_xticks(range(len(names)), names, rotation=90 * (max(map(len, names)) > 2))
         axes.set_yticks(range(len(names)), names)
     figure.colorbar(image, ax=figure.axes, label="% of the true class", shrink=0.8)
@@ -129,10 +167,12 @@ def confusion_matrices(shown: Shown) -> Figure:
 
 
 def _figures(shown: Shown) -> Iterator[tuple[str, Figure]]:
-    neural = [run for run in shown if (run[2] / "sample.npz").exists()]
-    samples = {record["method"]: dict(np.load(folder / "sample.npz")) for _, record, folder in neural}
-    if neural:
-        record = neural[0][1]
+    neural = [run for run in shown if "backbone" in run[1]["config"]]
+    if with_curves := [run for run in neural if _read_csv(run[2] / "metrics.csv")]:
+        yield "training_curves", training_curves(with_curves)
+    samples = {record["method"]: sample for _, record, folder in neural if (sample := _read_sample(folder))}
+    if samples:
+        record = next(record for _, record, _ in neural if record["method"] in samples)
         sample = samples[record["method"]]
         if sample["images"].ndim == 4:
             rows = enumerate(_domain_names(record))
@@ -140,15 +180,14 @@ def _figures(shown: Shown) -> Iterator[tuple[str, Figure]]:
                 "samples",
                 contact_sheet({name: list(sample["images"][sample["image_domains"] == i]) for i, name in rows}),
             )
-        yield "training_curves", training_curves(neural)
         if whole := [
-            (method, samples[method]["features"], samples[method])
+            (with_real_names(method), samples[method]["features"], samples[method])
             for method in ("deepall", "basic_adv", "er")
             if method in samples
         ]:
             yield "tsne_er", tsne_panels(whole, record)
         halves = [
-            (f"{method}\n{half}", features, sample)
+            (f"{with_real_names(method)}\n{half}", features, sample)
             for method, sample in samples.items()
             if method in ("disent_final", "disent_latent")
             for half, features in zip(
@@ -162,15 +201,17 @@ def _figures(shown: Shown) -> Iterator[tuple[str, Figure]]:
 
 
 def draw_figures(comparison: Comparison, folder: Path) -> None:
-    """As PNG files and in TensorBoard. They are drawn again only when the runs that they show change."""
+    """As PNG and PDF files, and in TensorBoard. They are drawn again only when the runs that they show change."""
     shown = _choose_runs(comparison)
     # Runs on a subset of the sources have other domains and perhaps other classes.
     shown = [run for run in shown if run[1]["sources"] == shown[0][1]["sources"]]
-    stamp = folder / f".figures-{digest([(name, record.name) for name, record, _ in shown])}"
+    stamp = folder / f".figures-{digest([(name, record.name, record.finished_at) for name, record, _ in shown])}"
     if not shown or (stamp.exists() and all((folder / name).exists() for name in stamp.read_text().split())):
         return
     for outdated in folder.glob(".figures-*"):
         outdated.unlink()
-    paths = [save_figure(figure, folder / f"{name}.png") for name, figure in _figures(shown)]
-    replace_images(folder, paths)
+    paths = [
+        save_figure(figure, folder / f"{name}.{kind}") for name, figure in _figures(shown) for kind in ("png", "pdf")
+    ]
+    replace_images(folder, [path for path in paths if path.suffix == ".png"])
     stamp.write_text(" ".join(path.name for path in paths))

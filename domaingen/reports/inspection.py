@@ -2,14 +2,22 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from domaingen.data.domains import Dataset, Domain
 from domaingen.data.folders import LAYOUT, fold
-from domaingen.data.images import Decoded, decode
-from domaingen.data.splits import class_gaps, class_namer, in_class_order, unreadable_files, unreadable_message
+from domaingen.data.images import Decoded, decode_all
+from domaingen.data.tasks import (
+    class_gaps,
+    class_namer,
+    content_problems,
+    in_class_order,
+    unreadable_files,
+    unreadable_message,
+)
 from domaingen.errors import UserError
 from domaingen.options import Options
 from domaingen.reports.plotting import contact_sheet, save_figure
@@ -40,7 +48,8 @@ def repeated_images(dataset: Dataset, decoded: Mapping[str, Decoded]) -> tuple[l
 
 def check(dataset: Dataset, cache_dir: Path, out: Path) -> None:
     domains = list(dataset.domains.values())
-    decoded = {domain.name: domain.load(Options.image_size, cache_dir) for domain in domains}
+    reading = dataset.benchmark.reading(Options())
+    decoded = {domain.name: domain.load(reading, cache_dir) for domain in domains}
     name_class = class_namer(domains)
     rows_of: dict[str, dict[str, list[int]]] = {domain.name: defaultdict(list) for domain in domains}
     for domain in domains:
@@ -64,6 +73,8 @@ def check(dataset: Dataset, cache_dir: Path, out: Path) -> None:
         leaks, copies = repeated_images(dataset, decoded)
         if leaks:
             print(f"warning: {len(leaks)} duplicate image(s) can cross splits, domains or classes:{''.join(leaks)}")
+            if dataset.benchmark.is_own:
+                print("Training keeps each on one side of its split, and tests on none that a source has.")
         if copies:
             print(f"note: {copies} duplicate image(s) stay within one split and class")
     known, unreadable = unreadable_files(dataset, decoded)
@@ -75,7 +86,9 @@ def check(dataset: Dataset, cache_dir: Path, out: Path) -> None:
 
         def first_image(domain: Domain, label: str) -> np.ndarray | None:
             for row in rows_of[domain.name].get(label, ()):
-                return decode(domain.paths[row], SHEET_SIDE)[0] if domain.paths else decoded[domain.name].pixels[row]
+                if not domain.paths:
+                    return decoded[domain.name].pixels[row]
+                return decode_all([domain.paths[row]], replace(reading, size=SHEET_SIDE)).pixels[0]
             return None
 
         cells = {domain.name: [first_image(domain, label) for label in shown] for domain in domains[:SHEET_DOMAINS]}
@@ -85,7 +98,9 @@ def check(dataset: Dataset, cache_dir: Path, out: Path) -> None:
     problems = [unreadable_message(unreadable)] if unreadable else []
     if len(classes) < 2:
         problems.append(f"only one class was found. Expected {LAYOUT}.")
+    for domain in domains if dataset.benchmark.is_own else ():
+        problems += content_problems(domain, decoded[domain.name])
     if len(domains) < 2:
-        problems.append("only one domain was found. A target and at least one source are needed.")
+        print("note: there is one domain, so there is no target: train with --target none")
     if problems:
         raise UserError("\n".join(problems))

@@ -12,6 +12,7 @@ from matplotlib.font_manager import fontManager, get_font
 from domaingen.storage import atomic_write
 
 matplotlib.rcParams.update({"text.parse_math": False, "font.family": ["DejaVu Sans"], "font.size": 9})
+matplotlib.rcParams["pdf.fonttype"] = 42  # publishers refuse Type 3 fonts
 
 
 @cache
@@ -27,9 +28,9 @@ def _drawable(character: str) -> str:
     return f"<U+{ord(character):04X}>"
 
 
-def label(text: str) -> str:
+def label(text: str, at_most: int = 40) -> str:
     """Call it on users' names before the figure is made."""
-    return "".join(map(_drawable, text if len(text) <= 40 else text[:39] + "…"))
+    return "".join(map(_drawable, text if len(text) <= at_most else text[: at_most - 1] + "…"))
 
 
 def new_figure(width: float, height: float) -> Figure:
@@ -39,7 +40,7 @@ def new_figure(width: float, height: float) -> Figure:
 def save_figure(figure: Figure, path: Path) -> Path:
     path.parent.mkdir(parents=True, exist_ok=True)
     with atomic_write(path) as file:
-        figure.savefig(file, format="png", bbox_inches="tight")
+        figure.savefig(file, format=path.suffix[1:], bbox_inches="tight")
     return path
 
 

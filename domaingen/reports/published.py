@@ -95,10 +95,11 @@ def published_scores(
 ) -> tuple[str, dict[str | None, float]]:
     """The paper's table and its figures by target (None for the mean); nothing where the protocol differs."""
     changed = set(overrides) - WITHIN_PROTOCOL
-    if config.get("recipe") == "strong" or config.get("frozen"):
+    if config.get("recipe", "paper") != "paper":
         return "", {}
     for table in TABLES:
-        if (table.dataset, table.backbone) != (config["dataset"], config.get("backbone", "mlp")):
+        backbone = config.get("backbone", "mlp").removeprefix("wide_")  # the paper gives its CNN no widths
+        if (table.dataset, table.backbone) != (config["dataset"], backbone):
             continue
         row = None if changed else table.rows.get(config["method"])
         if n_train not in table.train_sizes:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from domaingen.cli import add_options, command_parser
-from domaingen.options import ABOUT, COUNT, SEED, Flags
+from domaingen.options import ABOUT, SEED, Flags
 from domaingen.sweeps.suites import FIGURE_1, SUITES
 
 
@@ -21,11 +21,11 @@ def parse_arguments(description: str | None, argv: Sequence[str] | None = None) 
     parser.add_argument("--seeds", "--seed", nargs="+", type=SEED, help="or set SEEDS (default: as many as the paper)")
     parser.add_argument("--targets", "--target", nargs="+", help="or set TARGETS (default: every domain)")
     parser.add_argument("--methods", nargs="+", help="run only these")
-    parser.add_argument("--jobs", type=COUNT, help="runs at a time (default: by the cores or GPUs)")
+    add_options(parser, ["jobs"])
     parser.add_argument("--dry-run", action="store_true", help="print the commands and stop")
     parser.add_argument("--slurm", action="store_true", help="run as a Slurm job array; SBATCH_* variables apply")
     parser.add_argument("--slurm-task", type=Path, help=argparse.SUPPRESS)
-    passed_on = [name for name in ABOUT if name not in ("target", "seed")]
+    passed_on = [name for name in ABOUT if name not in ("target", "seed", "jobs")]
     group = parser.add_argument_group("passed to each run that uses them")
     add_options(group, passed_on, required=False, default=argparse.SUPPRESS)
 

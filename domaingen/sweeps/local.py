@@ -9,32 +9,34 @@ import threading
 import traceback
 from collections import deque
 from collections.abc import Callable
-from contextlib import redirect_stderr
+from contextlib import redirect_stderr, suppress
 from multiprocessing.connection import Connection, wait
-from typing import NamedTuple
+
+import torch
+from threadpoolctl import threadpool_limits
 
 from domaingen.cli import command_line
-from domaingen.errors import explain, note
+from domaingen.errors import explain, note, progress_bar
 from domaingen.hardware import usable_cores, usable_devices
 from domaingen.options import Flags
 from domaingen.training.runs import Run
+from domaingen.training.search import Outcome
 
 SMALL_RUNS_PER_GPU = 4
 GIB_PER_SMALL_RUN, GIB_PER_SVM, WHOLE_DEVICE = 2, 8, 0  # what a job needs
 
+KILLED = Outcome(error="its process was killed, perhaps for lack of memory: try --jobs 1")
+
 Train = Callable[[Flags], Run]
 
 
-class Outcome(NamedTuple):
-    folder: str = ""  # the name of the finished run
-    error: str = ""
-    summary: str = ""
+def outcome_of(run: Run) -> Outcome:
+    return Outcome(str(run.folder), summary=run.summary().splitlines()[0], scores=run.result())
 
 
 def attempt(train: Train, job: Flags) -> Outcome:
     try:
-        run = train(job)
-        return Outcome(run.folder.name, summary=run.summary().splitlines()[0])
+        return outcome_of(train(job))
     except Exception as error:
         return Outcome(error=explain(error) or traceback.format_exc())
 
@@ -52,7 +54,7 @@ class _Notes(io.StringIO):
         return len(text)
 
 
-def _work(train: Train, parent: Connection, alone: bool) -> None:
+def _work(train: Train, parent: Connection) -> None:
     """A worker imports PyTorch once and serves many runs. It ends with its parent, however that ends."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
 
@@ -61,9 +63,13 @@ def _work(train: Train, parent: Connection, alone: bool) -> None:
         os._exit(1)
 
     threading.Thread(target=end_with_parent, daemon=True).start()
-    with redirect_stderr(sys.stderr if alone else _Notes(parent)):
-        for job in iter(parent.recv, None):
-            parent.send(attempt(train, job))
+    for job, threads, shows_progress in iter(parent.recv, None):
+        if threads != torch.get_num_threads():
+            torch.set_num_threads(threads)
+            threadpool_limits(threads)
+        with redirect_stderr(sys.stderr if shows_progress else _Notes(parent)):
+            outcome = attempt(train, job)
+        parent.send(outcome)
 
 
 def plan_slots(jobs: int, need: int, wanted: int | None, device: str) -> list[str]:
@@ -77,50 +83,68 @@ def plan_slots(jobs: int, need: int, wanted: int | None, device: str) -> list[st
     return [devices[i % len(devices)] for i in range(max(1, min(wanted, jobs)))]
 
 
-def run_locally(train: Train, jobs: list[Flags], needs: list[int], wanted: int | None, device: str) -> list[Outcome]:
-    """Small runs share the machine, a core each; large ones take it, or a GPU, in turn."""
-    outcomes: dict[int, Outcome] = {}
-    for need in dict.fromkeys(needs):
-        waiting = deque(i for i in range(len(jobs)) if needs[i] == need)
-        _drain(train, jobs, waiting, plan_slots(len(waiting), need, wanted, device), outcomes)
-    return [outcomes[i] for i in range(len(jobs))]
+class Workers:
+    """Processes that stay from one round of a search to the next, because starting one takes seconds."""
 
+    def __init__(self, train: Train) -> None:
+        self.train, self.idle, self.shown = train, list[Connection](), set[str]()
 
-def _drain(
-    train: Train, jobs: list[Flags], waiting: deque[int], slots: list[str], outcomes: dict[int, Outcome]
-) -> None:
-    note(f"{len(waiting)} run(s), {len(slots)} at a time")
-    os.environ["OMP_NUM_THREADS"] = str(max(1, usable_cores() // len(slots)))  # the workers read it as they start
-    context, shown = multiprocessing.get_context("spawn"), set()
-    busy: dict[Connection, tuple[int, str]] = {}
+    def run(self, jobs: list[Flags], needs: list[int], wanted: int | None, device: str) -> list[Outcome]:
+        """Small runs share the machine, a core each; large ones take it, or a GPU, in turn."""
+        outcomes: dict[int, Outcome] = {}
+        for need in dict.fromkeys(needs):
+            waiting = deque(i for i in range(len(jobs)) if needs[i] == need)
+            slots = plan_slots(len(waiting), need, wanted, device)
+            self._drain(jobs, waiting, slots, outcomes)
+            if slots[0].startswith("cuda"):  # an idle worker would keep its share of the GPU's memory
+                self.close()
+        return [outcomes[i] for i in range(len(jobs))]
 
-    def start_worker() -> Connection:
+    def close(self) -> None:
+        while self.idle:
+            with suppress(ConnectionError):
+                self.idle.pop().send(None)
+
+    def _take(self) -> Connection:
+        while self.idle:
+            if not (worker := self.idle.pop()).poll():  # otherwise it has ended meanwhile
+                return worker
+        context = multiprocessing.get_context("spawn")
         ours, theirs = context.Pipe()
-        context.Process(target=_work, args=(train, theirs, len(slots) == 1), daemon=True).start()
+        context.Process(target=_work, args=(self.train, theirs), daemon=True).start()
         return ours
 
-    def assign(worker: Connection, device: str) -> None:
-        busy[worker] = (index := waiting.popleft(), device)
-        worker.send(jobs[index] | {"device": device})
+    def _drain(self, jobs: list[Flags], waiting: deque[int], slots: list[str], outcomes: dict[int, Outcome]) -> None:
+        are_trials = jobs[waiting[0]].get("role") == "trial"
+        note(f"{len(waiting)} {'trial' if are_trials else 'run'}(s), {len(slots)} at a time")
+        bar = progress_bar(total=len(waiting), unit="trial", leave=False, disable=not are_trials)
+        threads, busy = max(1, usable_cores() // len(slots)), dict[Connection, tuple[int, str]]()
 
-    for device in slots:
-        assign(start_worker(), device)
-    while busy:
-        ready = wait(list(busy))
-        for worker in [worker for worker in busy if worker in ready]:
-            try:
-                reply, alive = worker.recv(), True
-            except (EOFError, ConnectionError):
-                reply, alive = Outcome(error="its process was killed, perhaps for lack of memory: try --jobs 1"), False
-            if isinstance(reply, str):
-                if reply not in shown:
-                    note(reply)
-                shown.add(reply)
-                continue
-            index, device = busy.pop(worker)
-            outcomes[index] = reply
-            note(f"[{len(outcomes)}/{len(jobs)}] {reply.summary or f'FAILED: {command_line(jobs[index])}'}")
-            if waiting:
-                assign(worker if alive else start_worker(), device)
-            elif alive:
-                worker.send(None)
+        def assign(device: str) -> None:
+            busy[worker := self._take()] = (index := waiting.popleft(), device)
+            worker.send((jobs[index] | {"device": device}, threads, len(slots) == 1 and not are_trials))
+
+        for device in slots:
+            assign(device)
+        while busy:
+            ready = wait(list(busy))
+            for worker in [worker for worker in busy if worker in ready]:
+                try:
+                    reply = worker.recv()
+                except (EOFError, ConnectionError):
+                    reply = KILLED
+                if isinstance(reply, str):
+                    if reply not in self.shown and not are_trials:
+                        note(reply)
+                        self.shown.add(reply)
+                    continue
+                index, device = busy.pop(worker)
+                outcomes[index] = reply
+                bar.update()
+                if not are_trials:
+                    note(f"[{len(outcomes)}/{len(jobs)}] {reply.summary or f'FAILED: {command_line(jobs[index])}'}")
+                if reply is not KILLED:
+                    self.idle.append(worker)
+                if waiting:
+                    assign(device)
+        bar.close()

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -12,19 +13,24 @@ from pathlib import Path
 from domaingen.errors import UserError, note
 from domaingen.options import Flags
 from domaingen.storage import write_json
-from domaingen.sweeps.local import Outcome, Train, attempt
+from domaingen.sweeps.local import Train, attempt
+from domaingen.training.search import Outcome
 
-MAX_ARRAY_TASKS = 1000  # Slurm's default MaxArraySize; beyond it each task takes several jobs
+
+def array_limit() -> int:
+    """The most tasks that this site allows in an array; beyond it each task takes several jobs."""
+    config = subprocess.run(["scontrol", "show", "config"], capture_output=True, text=True, check=False).stdout
+    return max(1, min([1000, *map(int, re.findall(r"(?:MaxArraySize|max_array_tasks)\s*=\s*(\d+)", config))]))
 
 
 def run_on_slurm(jobs: list[Flags], out: Path, wanted: int | None, worker: list[str]) -> list[Outcome]:
     """Submits one array and waits. `worker` is a command that calls `run_slurm_task` on the folder added to it."""
-    if not shutil.which("sbatch"):
-        raise UserError("--slurm needs sbatch, which is not on the PATH")
+    if not (shutil.which("sbatch") and shutil.which("scontrol")):
+        raise UserError("--slurm needs sbatch and scontrol on the PATH")
     (out / "slurm").mkdir(parents=True, exist_ok=True)
     folder, tasks = (
         Path(tempfile.mkdtemp(prefix="array-", dir=out / "slurm")).resolve(),
-        min(len(jobs), MAX_ARRAY_TASKS),
+        min(len(jobs), array_limit()),
     )
     write_json(
         folder / "jobs.json", [{k: str(v) if isinstance(v, Path) else v for k, v in job.items()} for job in jobs]
@@ -46,7 +52,7 @@ def run_on_slurm(jobs: list[Flags], out: Path, wanted: int | None, worker: list[
 
 def run_slurm_task(folder: Path, train: Train) -> None:
     jobs, failed = json.loads((folder / "jobs.json").read_bytes()), False
-    for i in range(int(os.environ["SLURM_ARRAY_TASK_ID"]), len(jobs), MAX_ARRAY_TASKS):
+    for i in range(int(os.environ["SLURM_ARRAY_TASK_ID"]), len(jobs), int(os.environ["SLURM_ARRAY_TASK_COUNT"])):
         paths = {name: Path(jobs[i][name]) for name in ("data_dir", "out", "cache_dir") if name in jobs[i]}
         outcome = attempt(train, jobs[i] | paths)
         note(outcome.summary or outcome.error)

@@ -16,6 +16,7 @@ class Suite:
     dataset: str
     rows: tuple[Flags, ...]  # each runs on every target with every seed
     seeds: int
+    targets: tuple[str, ...] = ()  # or else every domain
     needs_gpu: bool = False  # days or weeks on a CPU
     open_to_any_method: bool = False  # --methods replaces the rows instead of choosing among them
 
@@ -38,6 +39,13 @@ ALPHAS = tuple(
     ALEXNET[2] | {"a1": a1, "a2": float(a2), "a3": float(a3)} if a2 or a3 else ALEXNET[1] | {"a1": a1}
     for a1, a2, a3 in ALPHA_ROWS
 )
+TABLE_2_CNN = tuple(
+    row | alphas
+    for row, alphas in zip(
+        paper(backbone="cnn", lr=1e-3, steps=2000), ({}, {"a1": 0.5}, {"a1": 0.5, "a2": 0.001, "a3": 0.1}), strict=True
+    )
+)
+SEARCHED = strong((*ER_FAMILY, "coral", "cdann", "groupdro", "mixup"), frozen=True, anchored=True, search=True)
 FROZEN = strong(("deepall", "er"), frozen=True) + strong(frozen=True, backbone="vit_base_patch14_dinov2.lvd142m")
 SMALL_PARTS = ("average", "label_smoothing", "shift_scale", "random_conv", "amplitude_mix")
 WITHOUT_A_PART: tuple[Flags, ...] = ({"backbone": "cnn"}, *({part: 0.0} for part in SMALL_PARTS))
@@ -54,6 +62,9 @@ SUITES = {
         "ER, Table 1, by the printed algorithm", "rotated_mnist", paper(("er",), schedule="alg1"), 1
     ),
     "rotated_cifar10": Suite("ER, Table 2", "rotated_cifar10", ALEXNET, 5, needs_gpu=True),
+    "rotated_cifar10_cnn": Suite(
+        "ER, Table 2's settings and outer angles, on the small CNN", "rotated_cifar10", TABLE_2_CNN, 5, ("0", "75")
+    ),
     "vlcs_decaf": Suite("ER, Table 3, MLP", "vlcs_decaf", paper(), 20),
     "vlcs": Suite("ER, Table 3, end to end", "vlcs", ALEXNET, 20, needs_gpu=True),
     "pacs_alexnet": Suite("ER, Table 4", "pacs", ALEXNET, 5, needs_gpu=True),
@@ -72,6 +83,8 @@ SUITES = {
     "strong_pacs_resnet18": Suite("the strong recipe", "pacs", strong(backbone="resnet18"), 3, needs_gpu=True),
     "strong_pacs": Suite("the strong recipe, from DINOv2-S", "pacs", strong(), 3, needs_gpu=True),
     "frozen_pacs": Suite("on DINOv2's fixed features", "pacs", FROZEN, 3),
+    "auto_pacs": Suite("what the sources choose", "pacs", rows(("deepall",), recipe="auto"), 3),
+    "which_method": Suite("seven methods, equally searched, on frozen SigLIP 2", "pacs", SEARCHED, 3, needs_gpu=True),
     "ablation": Suite(
         "the strong recipe less each part, and with ER and DisEnt", "digits_dg", ABLATION, 3, needs_gpu=True
     ),

@@ -16,6 +16,7 @@ class Algorithm:
     """The named classes that a method inherits from are its baselines: it has their network, budget and presets."""
 
     name: ClassVar[str]
+    in_print: ClassVar[str]  # its name in a paper, where that is not its class's
     scopes: ClassVar[tuple[str, ...]] = ANY
     uses: ClassVar[tuple[str, ...]] = ()  # its options, beside those of its scopes
     presets: ClassVar[Presets] = ((set(), Options()),)
@@ -24,6 +25,10 @@ class Algorithm:
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):
             METHODS[cls.name] = cls
+
+    @classmethod
+    def title(cls) -> str:
+        return vars(cls).get("in_print", cls.__name__)
 
     @classmethod
     def baselines(cls) -> list[str]:

@@ -6,21 +6,24 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from tqdm import tqdm
 
 from domaingen.data.batches import Pool
 from domaingen.data.domains import Dataset
-from domaingen.data.splits import Split, count, split_rows
-from domaingen.errors import UserError
+from domaingen.data.folders import fold
+from domaingen.data.splits import Split, count, draw_validation, equal_class_weights, given_parts
+from domaingen.errors import UserError, progress_bar
 from domaingen.networks.network import resized
 from domaingen.options import Options
 from domaingen.storage import write_csv
 from domaingen.training.algorithm import Algorithm
 from domaingen.training.logs import event_writer, log_scalars
-from domaingen.training.runs import Run, Scores
-from domaingen.training.scores import final_scores, validation_scores
+from domaingen.training.results import final_scores
+from domaingen.training.runs import Run
+from domaingen.training.scores import Scores, deciding_score, validation_scores
+from domaingen.training.search import Trial, as_rows, best_of
 
 MAX_VALUES = 1_000_000_000  # training images x features: 4 GB
+MAX_CLASSES, MAX_VOTES = 256, 3_000_000  # a forest keeps each class's share in every node: 3.6 GB
 PREDICT_BATCH = 2048
 
 Predictor = Callable[[np.ndarray], np.ndarray]
@@ -38,6 +41,7 @@ class Training(NamedTuple):
     x_val: np.ndarray
     seed: int
     grid: bool
+    weights: np.ndarray | None = None  # of each image
 
 
 def flatten(pixels: np.ndarray, size: int, levels: bool) -> np.ndarray:
@@ -60,11 +64,19 @@ class Classical(Algorithm):
 
     @classmethod
     def refuse(cls, dataset: Dataset, options: Options, sources: list[str]) -> None:
-        images = sum(len(split_rows(dataset, dataset.domains[name], options)["train"]) for name in sources)
+        domains = [dataset.domains[name].sample(options.max_images) for name in sources]
+        given = [given_parts(dataset.benchmark, domain) for domain in domains]
+        classes = len({fold(name) for domain in domains for name in set(domain.classes)})
+        images = sum(int(np.sum(parts == "train")) for parts in draw_validation(dataset, domains, given, options))
         if images > cls.max_images:
             raise UserError(
                 f"{cls.name} takes at most {cls.max_images:,} training images, and there are {images:,}. "
                 "Use fewer --sources, or --method rf or mlp."
+            )
+        if classes > MAX_CLASSES or images * classes > MAX_VOTES:
+            raise UserError(
+                f"{cls.name} takes at most {MAX_CLASSES} classes, and {MAX_VOTES:,} for images times classes; there "
+                f"are {classes:,} classes and {images:,} images. Use --method mlp."
             )
         if images * 3 * options.image_size**2 > MAX_VALUES:
             raise UserError(
@@ -81,23 +93,28 @@ def fit_classical(run: Run, method: type[Classical]) -> Scores:
     x, x_val = (
         flatten(pool.gather(np.arange(len(pool))), options.image_size, method.reads_levels) for pool in (train, val)
     )
-    candidates = method.candidates(Training(x, train.labels, x_val, options.seed, options.grid))
-    rows: list[dict[str, Any]] = []
-    for candidate in tqdm(candidates, desc=options.method, unit="point"):
+    weights = equal_class_weights(train.labels) if options.balance else None
+    candidates = method.candidates(Training(x, train.labels, x_val, options.seed, options.grid, weights))
+    rows, trials = list[Scores](), list[Trial]()
+    for candidate in progress_bar(candidates, desc=options.method, unit="point"):
         row = candidate.point | (validation_scores(candidate.on_val, data.val) if len(val) else {})
-        if not rows or row["val_acc"] > max(tried["val_acc"] for tried in rows):
-            best, selected = candidate, row
         rows.append(row)
+        score = deciding_score(row, options.balance) if len(val) else 0.0
+        trials.append(Trial(candidate.point, score, val_acc=row.get("val_acc")))
+        if best_of(trials) is trials[-1]:  # only the best model so far is kept
+            best, selected = candidate, row
+    if options.grid:
+        write_csv(run.folder / "search.csv", as_rows(trials, best_of(trials)))
     write_csv(run.folder / "metrics.csv", (row | {"selected": row is selected} for row in rows))
 
-    def predict(*splits: Split) -> np.ndarray:
+    def predict(*splits: Split) -> tuple[np.ndarray, None]:
         batches = Pool(splits, cpu).in_order(PREDICT_BATCH)
         return np.concatenate(
             [best.predict(flatten(batch.x.numpy(), options.image_size, method.reads_levels)) for batch in batches]
-        )
+        ), None
 
     scores: Scores = {"val_acc": selected.get("val_acc"), "selected": best.point}
-    scores |= final_scores(run, predict)
-    with event_writer(run.folder, run.config) as writer:
+    scores |= final_scores(run, predict, best.on_val)
+    with event_writer(run.log_folder, run.config) as writer:
         log_scalars(writer, {name: value for name, value in (selected | scores).items() if "_acc" in name}, 0)
     return scores

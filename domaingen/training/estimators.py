@@ -41,7 +41,7 @@ def kernel_from(dots: np.ndarray, a: np.ndarray, b: np.ndarray, kernel: str, gam
 def svm_candidates(data: Training) -> Iterator[Candidate]:
     """One matrix product, at the CPU's full rate, replaces libsvm's pair-by-pair kernel for the whole grid."""
     order = np.argsort(data.y, kind="stable")  # libsvm reads class by class
-    x, y = data.x[order], data.y[order]
+    x, y, weights = data.x[order], data.y[order], None if data.weights is None else data.weights[order]
     gram, val_dots = x @ x.T, data.x_val @ x.T
     variance = gram.diagonal().sum(dtype=float) / x.size - x.mean(axis=1).mean(dtype=float) ** 2
     gammas = {"scale": 1 / (x.shape[1] * (variance if variance > 0 else 1)), "auto": 1 / x.shape[1]}
@@ -56,7 +56,10 @@ def svm_candidates(data: Training) -> Iterator[Candidate]:
     for kernel, gamma in kernels:
         if (kernel, gamma) != ("linear", "auto"):  # gamma does not enter the linear kernel
             values = kernel_from(gram, x, x, kernel, gammas[gamma])
-            fits = (delayed(SVC(C=c, kernel="precomputed").fit)(values, y) for c in ((1, 10) if data.grid else (10,)))
+            fits = (
+                delayed(SVC(C=c, kernel="precomputed").fit)(values, y, weights)
+                for c in ((1, 10) if data.grid else (10,))
+            )
             with config_context(assume_finite=True):  # spares a pass over the whole kernel
                 models = _threads()(fits)
             del values
@@ -72,7 +75,7 @@ def forest_candidates(data: Training) -> Iterator[Candidate]:
     for criterion, features in product(("gini", "entropy"), ("sqrt", "log2")) if data.grid else [("entropy", "sqrt")]:
         settings = {"criterion": criterion, "max_features": features}
         forest = RandomForestClassifier(100, **settings, random_state=data.seed, n_jobs=torch.get_num_threads())
-        forest.fit(x, data.y).set_params(n_jobs=1)  # threads would add up the votes in a varying order
+        forest.fit(x, data.y, data.weights).set_params(n_jobs=1)  # threads would add up the votes in a varying order
         yield from _smaller_ensembles(forest, settings, data)
 
 
@@ -85,7 +88,7 @@ def adaboost_candidates(data: Training) -> Iterator[Candidate]:
     boosters = [
         AdaBoostClassifier(tree, n_estimators=100, learning_rate=rate, random_state=data.seed) for rate in rates
     ]
-    for booster in _threads()(delayed(booster.fit)(x, data.y) for booster in boosters):
+    for booster in _threads()(delayed(booster.fit)(x, data.y, data.weights) for booster in boosters):
         yield from _smaller_ensembles(booster, {"learning_rate": booster.learning_rate}, data)
 
 

@@ -1,51 +1,89 @@
 """A backbone's output for each image, computed once and cached, so that the layers above it train in seconds."""
 
 import hashlib
-from dataclasses import replace
-from functools import cached_property
+import time
+from copy import deepcopy
+from dataclasses import asdict, replace
 from pathlib import Path
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
-from tqdm import tqdm
+from torch import nn
 
 from domaingen.data.batches import Pool
+from domaingen.data.images import DECODER_VERSION
 from domaingen.data.splits import Split
+from domaingen.errors import progress_bar
 from domaingen.hardware import inference_batch_size
 from domaingen.networks.network import Network
-from domaingen.storage import atomic_write, digest, exclusive
+from domaingen.storage import DAMAGED_ARRAYS, atomic_write, digest, exclusive
+
+FLUSH_SECONDS = 20  # the most work that a stop can lose
+
+_hashes: WeakKeyDictionary[nn.Module, str] = WeakKeyDictionary()
+
+
+def hash_of(backbone: nn.Module) -> str:
+    """Of a backbone that has not been trained. Frozen runs share theirs, so it is read once."""
+    if backbone not in _hashes:
+        weights = hashlib.sha256()
+        for value in backbone.state_dict().values():
+            weights.update(value.cpu().contiguous().numpy())
+        _hashes[backbone] = weights.hexdigest()[:16]
+    return _hashes[backbone]
 
 
 class BackboneCache:
-    """Turns a split of images into the same split of features. The backbone must not change meanwhile."""
+    """Turns a split of images into the same split of features. The backbone must not change meanwhile.
 
-    def __init__(self, network: Network, device: torch.device, cache_dir: Path) -> None:
-        self.network, self.device, self.cache_dir = network, device, cache_dir
+    Features are kept by picture, so samples, seeds, methods and a grown domain all reuse them.
+    """
 
-    @cached_property
-    def backbone_hash(self) -> str:
-        spec, weights = self.network.spec, hashlib.sha256()
-        for value in self.network.backbone.state_dict().values():
-            weights.update(value.cpu().numpy().tobytes())
-        return digest([spec.backbone, spec.image_size, spec.mean, spec.std, self.network.bf16, weights.hexdigest()])
+    def __init__(self, network: Network, dataset: str, device: torch.device, cache_dir: Path) -> None:
+        self.network, self.dataset, self.device, self.cache_dir = network, dataset, device, cache_dir
 
     def __call__(self, split: Split) -> Split:
-        folder = self.cache_dir / f"features-{digest([self.backbone_hash, split.content])}"
+        network, wanted = self.network, [split.hashes[row] for row in split.rows]
+        key = [
+            hash_of(network.backbone),
+            network.image_size,
+            asdict(network.reading),
+            network.precision,
+            DECODER_VERSION,
+        ]
+        folder = self.cache_dir / f"features-{digest([*key, self.dataset, split.domain])}"  # it may name an angle
         with exclusive(folder):
-            if not (path := folder / "features.npy").exists():
-                features = self.compute(split)
-                with atomic_write(path) as file:
-                    np.save(file, features)
-        return replace(split, pixels=np.load(path, mmap_mode="r"))
+            known = self.read(folder)
+            missing = {picture: row for picture, row in zip(wanted, split.rows, strict=True) if picture not in known}
+            if missing:
+                rows = np.array(list(missing.values()))
+                self.compute(replace(split, rows=rows, labels=rows), folder)
+                known = self.read(folder)
+        features = np.array([known[picture] for picture in wanted], np.float32).reshape(-1, network.backbone_dim)
+        return Split(split.domain, features, np.arange(len(split)), split.labels)
 
-    @torch.no_grad()
-    def compute(self, split: Split) -> np.ndarray:
-        """For the whole domain, whose other splits and seeds will want it too."""
-        rows, parts = np.arange(len(split.pixels)), []
-        pool = Pool([replace(split, rows=rows, labels=rows)], self.device)
-        self.network.backbone.eval()
-        with tqdm(total=len(rows), desc=f"features of {split.domain}", unit="img", leave=False, delay=1) as bar:
-            for batch in pool.in_order(inference_batch_size(self.device, self.network.spec.image_size)):
-                parts.append(self.network.backbone_output(batch.x).float().cpu())
+    @staticmethod
+    def read(folder: Path) -> dict[str, np.ndarray]:
+        known: dict[str, np.ndarray] = {}
+        for path in sorted(folder.glob("*.npz")):
+            try:
+                with path.open("rb") as file, np.load(file) as part:
+                    known.update(zip(part["pictures"].tolist(), part["features"], strict=True))
+            except DAMAGED_ARRAYS:
+                path.unlink()
+        return known
+
+    @torch.inference_mode()
+    def compute(self, split: Split, folder: Path) -> None:
+        network, done, parts, flushed_at = deepcopy(self.network).for_inference(), 0, [], time.monotonic()
+        with progress_bar(total=len(split), desc=f"features of {split.domain}", unit="img", leave=False) as bar:
+            for batch in Pool([split], self.device).in_order(inference_batch_size(self.device, network.image_size)):
+                parts.append(network.backbone_output(batch.x).float().cpu())
                 bar.update(len(batch.x))
-        return torch.cat(parts).numpy()
+                end = done + sum(map(len, parts))
+                if end == len(split) or time.monotonic() - flushed_at > FLUSH_SECONDS:
+                    pictures = [split.hashes[row] for row in split.rows[done:end]]
+                    with atomic_write(folder / f"{digest(pictures)}.npz") as file:
+                        np.savez(file, pictures=pictures, features=torch.cat(parts).numpy())
+                    done, parts, flushed_at = end, [], time.monotonic()

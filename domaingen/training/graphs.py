@@ -72,8 +72,12 @@ class GraphedUpdate:
 
 
 def fastest_update(method: Method, sampler: Sampler) -> Callable[[], Metrics]:
-    """Some deterministic kernels consult the host, which a graph cannot record."""
+    """Some deterministic kernels, and loss scaling, may consult the host, which a graph cannot record."""
     known_kernels = method.network.kind.fits_a_graph or not sampler.are_images
-    if sampler.pool.device.type == "cuda" and known_kernels and not method.options.deterministic:
+    if (
+        sampler.pool.device.type == "cuda"
+        and known_kernels
+        and not (method.options.deterministic or method.scaler.is_enabled())
+    ):
         return GraphedUpdate(method, sampler)
     return partial(method.update, Restyled(sampler, method.options))

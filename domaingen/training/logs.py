@@ -42,3 +42,13 @@ def replace_images(folder: Path, paths: Iterable[Path]) -> None:
     with SummaryWriter(str(folder)) as writer:
         for path in paths:
             writer.add_image(f"figures/{path.stem}", np.asarray(Image.open(path).convert("RGB")), 0, dataformats="HWC")
+
+
+def log_hyperparameters(folder: Path, config: Mapping[str, Any], result: Mapping[str, Any]) -> None:
+    """For TensorBoard's HParams view. A trial's test set is a source that it left out."""
+    held_out = "held_out_source" if result.get("trial") else "target"
+    names = {"val_acc": "validation", "test_acc": held_out, "test_balanced_acc": f"{held_out}_balanced"}
+    metrics = {f"final/{title}": result[name] for name, title in names.items() if result[name] is not None}
+    settings = {name: str(value) if isinstance(value, list) else value for name, value in config.items()}
+    with SummaryWriter(str(folder), filename_suffix=".hparams") as writer:
+        writer.add_hparams(settings, metrics, run_name=".")

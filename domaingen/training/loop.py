@@ -3,27 +3,28 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 from torch.utils.tensorboard import SummaryWriter
-from tqdm import tqdm
 
 from domaingen.data.batches import Pool, Sampler
-from domaingen.data.splits import SourceData
+from domaingen.data.splits import SourceData, equal_class_weights
 from domaingen.data.style import Restyled
-from domaingen.errors import UserError, note
+from domaingen.errors import UserError, note, progress_bar
 from domaingen.hardware import inference_batch_size, random_state, restore_random_state
 from domaingen.networks.network import Network
-from domaingen.networks.saving import save_checkpoint
+from domaingen.networks.saving import Weights, of_backbone
 from domaingen.storage import write_csv
 from domaingen.training.averaging import WeightAverage
 from domaingen.training.graphs import fastest_update
 from domaingen.training.logs import log_scalars
 from domaingen.training.method import Method, Metrics
 from domaingen.training.pacing import Clock
-from domaingen.training.runs import Run, Scores
-from domaingen.training.scores import validation_scores
+from domaingen.training.runs import Run
+from domaingen.training.scores import Scores, deciding_score, validation_scores
+from domaingen.training.store import Store
 
 LOG_EVERY = 100  # steps, within an epoch that is longer
 
@@ -46,9 +47,11 @@ class Progress:
         return {name: float(f"{mean:.6g}") for name, mean in zip(self.names, means.tolist(), strict=True)}
 
 
-def is_better(row: dict[str, Any], selected: dict[str, Any]) -> bool:
+def is_better(row: dict[str, Any], selected: dict[str, Any], balance: bool = False) -> bool:
     """Pooled source validation accuracy decides; a small set often ties, and then its loss does."""
-    return not selected or (row["val_acc"], -row["val_loss"]) > (selected["val_acc"], -selected["val_loss"])
+    if not selected:
+        return True
+    return (deciding_score(row, balance), -row["val_loss"]) > (deciding_score(selected, balance), -selected["val_loss"])
 
 
 def require_finite(values: Tensor, step: int) -> None:
@@ -69,8 +72,9 @@ class Trainer:
 
     def __init__(self, run: Run, data: SourceData, method: Method) -> None:
         self.options, self.folder, self.device = run.options, run.folder, run.device
-        self.method, self.network = method, method.network
+        self.method, self.network, self.store = method, method.network, Store(run, method.network)
         self.sampler, self.val = Sampler(data.train, self.options, self.device), Pool(data.val, self.device)
+        self.is_trial = run.role == "trial"
         self.sources = Restyled(self.sampler, self.options)
         self.epoch_steps = self.sampler.steps_per_epoch(method.pooled)
         self.total_steps = self.options.steps or (self.options.epochs or 1) * self.epoch_steps
@@ -86,6 +90,7 @@ class Trainer:
                 optimizer.load_state_dict(state["optimizers"][name])
             self.sampler.positions, self.best_weights = state["positions"], state["best_weights"]
             self.average.means = [mean.to(self.device) for mean in state.get("averages", ())]
+            self.method.scaler.load_state_dict(state.get("scaler", {}))
             restore_random_state(state["random"], self.device)
         note(f"resuming from step {self.progress.step} of {self.total_steps}")
 
@@ -95,7 +100,7 @@ class Trainer:
         require_finite(progress.sums, progress.step)
         writer.flush()
         if self.best_weights and not self.best_is_saved:
-            save_checkpoint(self.folder / "best.pt", self.network, self.best_weights)
+            self.store.save("best.pt", self.best_weights)
             self.best_is_saved = True
         if progress.rows:
             write_csv(self.folder / "metrics.csv", progress.rows)
@@ -107,16 +112,17 @@ class Trainer:
                 "random": random_state(self.device),
                 "best_weights": self.best_weights,
                 "averages": self.average.means,
+                "scaler": self.method.scaler.state_dict(),
             }
-        save_checkpoint(
-            self.folder / "last.pt", self.network, self.network.state_dict(), progress=vars(progress), **extra
-        )
+        self.store.save("last.pt", self.own_weights(), progress=vars(progress), **extra)
+
+    def own_weights(self) -> Weights:
+        """Nothing changes a frozen backbone, so it is neither copied nor saved again and again."""
+        weights = self.network.state_dict()
+        return of_backbone(weights, inside=False) if self.options.frozen else weights
 
     def select(self, row: dict[str, Any]) -> None:
-        """Nothing changes a frozen backbone, so it needs no copy."""
-        constant = "backbone." if self.options.frozen else ()
-        weights = self.network.state_dict().items()
-        self.best_weights = {name: value if name.startswith(constant) else value.clone() for name, value in weights}
+        self.best_weights = {name: value.clone() for name, value in self.own_weights().items()}
         self.progress.selected, self.best_is_saved = row, False
 
     def validate(self) -> Scores:
@@ -124,7 +130,8 @@ class Trainer:
         self.method.train()
         require_finite(logits, self.progress.step)
         labels = torch.from_numpy(self.val.labels)
-        loss = cross_entropy(logits, labels, ignore_index=-1).nan_to_num().item()
+        losses = cross_entropy(logits, labels, reduction="none").nan_to_num().numpy()
+        loss = np.average(losses, weights=equal_class_weights(self.val.labels) if self.options.balance else None)
         return {"val_loss": float(f"{loss:.6g}"), **validation_scores(logits.argmax(1).numpy(), list(self.val.splits))}
 
     def record(self, lr: float, epoch_ends: bool) -> dict[str, Any]:
@@ -139,9 +146,10 @@ class Trainer:
         finished = progress.step == self.total_steps
         if averaged := finished and self.average.steps:
             self.average.apply(self.sources)
-        if epoch_ends and len(self.val):
+        is_watched = finished or not (self.is_trial and self.average.steps)  # an average is not selected on validation
+        if epoch_ends and len(self.val) and is_watched:
             row |= self.validate()
-        if averaged or (is_better(row, progress.selected) if "val_acc" in row else finished):
+        if averaged or (is_better(row, progress.selected, self.options.balance) if "val_acc" in row else finished):
             self.select(row)
         progress.rows.append(row)
         return row
@@ -152,7 +160,7 @@ class Trainer:
             writer.add_images("training_batch", self.sources.apply(self.sampler.preview(8)).x.clamp(0, 255).byte(), 0)
         clock.start_steps()
         steps = range(progress.step, self.total_steps)
-        for step in (bar := tqdm(steps, total=self.total_steps, initial=progress.step, unit="step", mininterval=0.5)):
+        for step in (bar := progress_bar(steps, total=self.total_steps, initial=progress.step, unit="step")):
             lr = self.method.anneal(step / self.total_steps)
             progress.add(update())
             self.average.add(progress.step)

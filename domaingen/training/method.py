@@ -15,6 +15,7 @@ from domaingen.errors import UserError
 from domaingen.networks.network import Network
 from domaingen.options import ANY, NEURAL, Options
 from domaingen.training.algorithm import Algorithm
+from domaingen.training.search import DEFAULT_TRIALS, Planning, Range, Search, Trial, random_points, random_search
 
 WARMUP_LOSS_SCALE = 0.01
 
@@ -28,6 +29,7 @@ class Problem:
     classes: tuple[str, ...]
     input_shape: tuple[int, ...]
     domain_sizes: tuple[int, ...]
+    as_declared: bool = False  # how its files were read
 
     def require_two_sources(self, who: str) -> None:
         if len(self.domain_sizes) < 2:
@@ -53,16 +55,24 @@ class Method(Algorithm, nn.Module):
 
     scopes = (*ANY, *NEURAL)
     pooled: ClassVar[bool] = False  # whether `batch_size` counts all sources together or each one
+    ranges: ClassVar[dict[str, Range]] = {"lr": Range(0.3, 3, relative=True), "weight_decay": Range(1e-6, 1e-2)}
     starts_from: ClassVar[str] = ""  # a method whose finished run gives this one its encoder
 
     def __init__(self, options: Options, problem: Problem) -> None:
         super().__init__()
         self.options, self.k = options, len(problem.domain_sizes)
         self.network = self.build_network(problem)
-        self.network.bf16, self.network.freeze_bn = options.precision == "bf16", options.freeze_bn or options.frozen
+        self.network.precision, self.network.freeze_bn = options.precision, options.freeze_bn or options.frozen
         self.network.backbone.requires_grad_(not options.frozen)
         self.optimizers: dict[str, Optimizer] = {}
         self.decay_at, self.loss_scale, self.log = options.decay_at, 1.0, Log()
+
+    @classmethod
+    def search(cls, search: Search, preset: Options) -> Planning[tuple[list[Trial], Trial]]:
+        """For --search: all trials, and the best. What a flag has set stays, as does a term that is switched off."""
+        free = {name: span for name, span in cls.ranges.items() if name not in search.flags}
+        free = {name: span for name, span in free.items() if getattr(preset, name) or name in Method.ranges}
+        return random_search(search, random_points(free, preset, preset.trials or DEFAULT_TRIALS))
 
     def build_network(self, problem: Problem) -> Network:
         raise NotImplementedError
@@ -89,7 +99,9 @@ class Method(Algorithm, nn.Module):
         return self.log.metrics
 
     def prepare(self, device: torch.device) -> None:
-        self.to(device)
+        self.to(device).network.place(device)
+        # fp16's small gradients would vanish. The scale is linear, so a reversed gradient is scaled like any other.
+        self.scaler = torch.GradScaler(device.type, enabled=self.options.precision == "fp16")
         shared: dict[str, Any] = {"weight_decay": self.options.weight_decay, "fused": True}
         for name, groups in self.parameter_groups().items():
             groups = [part for whole in groups for part in self._backbone_apart(whole)]
@@ -97,6 +109,10 @@ class Method(Algorithm, nn.Module):
             self.optimizers[name] = (
                 torch.optim.SGD(groups, momentum=0.9, **shared) if sgd else torch.optim.Adam(groups, **shared)
             )
+
+            if sgd and self.scaler.is_enabled():  # a first step that overflows would leave fused SGD's state unset
+                for parameter in (p for part in groups for p in part["params"] if p.requires_grad):
+                    self.optimizers[name].state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
 
     def _backbone_apart(self, whole: dict[str, Any]) -> list[dict[str, Any]]:
         """A group for the backbone, where it has a rate of its own or starts later."""
@@ -123,8 +139,9 @@ class Method(Algorithm, nn.Module):
         return loss
 
     def descend(self, loss: Tensor, optimizer: str = "main") -> None:
-        (loss * self.loss_scale).backward()
-        self.optimizers[optimizer].step()
+        self.scaler.scale(loss * self.loss_scale).backward()
+        self.scaler.step(self.optimizers[optimizer])
+        self.scaler.update()
         self.optimizers[optimizer].zero_grad()
 
 

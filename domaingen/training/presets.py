@@ -11,14 +11,17 @@ from domaingen.options import Flags, Options, flag
 from domaingen.training.algorithm import Algorithm, Presets
 
 SMALL_SIDE = 64  # images up to this size get a small network, trained from scratch
+IMAGE_TEXT = "siglip2"
 AUGMENTATIONS = ("augment", "shift_scale", "random_conv", "amplitude_mix")
 
-# The strong recipe, for every neural method; docs/recipes.md says how it was chosen.
+# The strong recipe, for every neural method; docs/options.md says how it was chosen.
 STRONG = Options(lr=1e-3, batch_size=16, average=0.5, label_smoothing=0.1, a1=0.1, a2=0.005, a3=0.01, augment=True)
 ON_FEATURES = replace(STRONG, weights="pretrained", steps=1000, augment=False, feature_dropout=0.5)
+ANCHORED = replace(ON_FEATURES, lr=5e-5, steps=500)
 FROM_SCRATCH = replace(STRONG, lr=2e-3, steps=2500, shift_scale=0.07, random_conv=0.6, amplitude_mix=0.25)
 FINE_TUNED = replace(STRONG, weights="pretrained", epochs=10, head_steps=500, freeze_bn=True, random_conv=0.3)
 STRONG_PRESETS: Presets = (
+    ({"frozen", "anchored"}, ANCHORED),
     ({"frozen"}, ON_FEATURES),
     ({"features"}, ON_FEATURES),
     ({"untrained", "quick"}, replace(FROM_SCRATCH, steps=300)),
@@ -30,9 +33,8 @@ FindBackbone = Callable[[str], Backbone]
 
 
 def recipe_of(method: type[Algorithm], flags: Flags, benchmark: Benchmark) -> str:
-    if flags.get("frozen"):  # neither paper has settings for a frozen backbone
-        return "strong"
-    return flags.get("recipe", method.recipe_for_own_images if "own" in benchmark.traits else "paper")
+    recipe = flags.get("recipe", method.recipe_for_own_images if benchmark.is_own else "paper")
+    return "strong" if flags.get("frozen") and recipe == "paper" else recipe  # no paper has a frozen backbone
 
 
 def backbone_of(method: type[Algorithm], flags: Flags, benchmark: Benchmark, side: int) -> str:
@@ -40,8 +42,11 @@ def backbone_of(method: type[Algorithm], flags: Flags, benchmark: Benchmark, sid
         return flags["backbone"]
     if recipe_of(method, flags, benchmark) == "paper" or "features" in benchmark.traits:
         return method.papers_backbone(benchmark, side <= SMALL_SIDE)
-    if side <= SMALL_SIDE and "photos" not in benchmark.traits and not flags.get("frozen"):
+    wants_pretrained = flags.get("frozen") or flags.get("anchored")
+    if side <= SMALL_SIDE and "photos" not in benchmark.traits and not wants_pretrained:
         return "modern_cnn"
+    if flags.get("anchored"):
+        return IMAGE_TEXT
     # Other weights than its own cannot be DINOv2's, unless the user says so.
     return DINOV2_SMALL if flags.get("weights", "pretrained") == "pretrained" else "resnet18"
 
@@ -59,8 +64,9 @@ def traits_of(backbone: Backbone, benchmark: Benchmark, flags: Flags) -> set[str
         "small": not backbone.load,
         "untrained": flags.get("weights", backbone.weights) == "none",
         "frozen": flags.get("frozen"),
+        "anchored": flags.get("anchored"),
     }
-    names = {backbone.name} if "own" in benchmark.traits else {backbone.name, benchmark.name}
+    names = {backbone.name} if benchmark.is_own else {backbone.name, benchmark.name}
     return names | {*benchmark.traits} | {trait for trait in applies if applies[trait]}
 
 
@@ -76,7 +82,7 @@ def resolve(
     if flags.get("weights") == "pretrained" and backbone.load:
         flags["weights"] = backbone.weights
     traits = traits_of(backbone, benchmark, flags)
-    table = STRONG_PRESETS if recipe == "strong" else method.presets
+    table = method.presets if recipe == "paper" else STRONG_PRESETS
     preset = next(options for needed, options in table if needed <= traits)
     preset = replace(
         preset,
@@ -87,6 +93,8 @@ def resolve(
         backbone_lr_ratio=backbone.lr_ratio if preset is FINE_TUNED else 1.0,
         image_size=image_size_of(backbone, benchmark, side),
         val_fraction=benchmark.val_fraction,
+        interpolation=backbone.interpolation,
+        balance=benchmark.is_own,
     )
     if "epochs" in flags or "steps" in flags:
         preset = replace(preset, epochs=None, steps=None)
@@ -117,5 +125,7 @@ def check_combination(options: Options, backbone: Backbone, on_features: bool) -
         unusable := [flag(name) for name in (*AUGMENTATIONS, "head_steps") if getattr(options, name)]
     ):
         raise UserError(f"--frozen computes each image's features once, so it cannot have {', '.join(unusable)}")
+    if options.anchored and (not backbone.describe or options.weights == "none"):
+        raise UserError("--anchored needs a pretrained image-text model: add --backbone siglip2")
     if options.feature_dropout and not (options.frozen or on_features):
         raise UserError("--feature-dropout is for features that are computed once: add --frozen")

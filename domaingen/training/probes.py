@@ -7,8 +7,7 @@ from domaingen.data.batches import Pool
 from domaingen.data.splits import SourceData, count
 from domaingen.networks.network import Network
 from domaingen.training.loop import infer
-from domaingen.training.runs import Scores
-from domaingen.training.scores import percent_correct
+from domaingen.training.scores import Scores, percent_correct
 
 MAX_IMAGES = 4000  # to fit on, and as many to score on
 

@@ -1,26 +1,33 @@
-"""One run, for any method: from flags to its data and folder, and from its scores to result.json."""
+"""One run, for any method: from flags to its options, its data and its folder."""
 
 import json
-from collections.abc import Callable
+import re
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
-from domaingen.data.domains import Dataset
-from domaingen.data.splits import Task, choose_domains, count, load_task
+from domaingen.data.domains import OWN_COPY, Dataset
+from domaingen.data.tasks import Task, choose_domains, load_task
 from domaingen.errors import UserError, note
-from domaingen.hardware import has_bf16, pick_device
+from domaingen.hardware import fastest_precision, pick_device
+from domaingen.networks.int8 import has_int8
 from domaingen.options import NAMED_WEIGHTS, NO_TARGET, Flags, Options
-from domaingen.storage import FORMAT_VERSION, digest, exclusive, file_digest, slug, write_json
+from domaingen.storage import digest, file_digest, slug
 from domaingen.training.algorithm import find_method
+from domaingen.training.fingerprint import fingerprint
 from domaingen.training.presets import FindBackbone, resolve
+from domaingen.training.scores import describe
 
-CHOOSE_THE_PRESET = ("method", "target", "seed", "recipe", "backbone", "frozen", "precision")
+CHOOSE_THE_PRESET = ("method", "target", "seed", "recipe", "backbone", "frozen", "anchored", "precision")
+TRIALS = "trials"  # the folder under --out for the runs of searches
+GUESSING = "validation is no better than guessing: check the labels, or train longer"
 
-Scores = dict[str, Any]
+# Beside the options, a job's flags may hold:
+#   role     "sweep": it shares its frozen backbone's file; "trial": it keeps no checkpoint, and is in no table
+#   choice   what a search asked for and found, which the run records
 
 
 @dataclass(frozen=True)
@@ -28,29 +35,47 @@ class Run:
     options: Options
     config: dict[str, Any]  # all that bears on the result, with no paths
     overrides: dict[str, Any]  # the part of it that differs from the preset
+    asked: dict[str, Any]  # the part of it that the user gave
     task: Task
     device: torch.device
     folder: Path
+    code: str
+    role: str
+    choice: dict[str, Any]
 
     def result(self) -> dict[str, Any]:
-        path = self.folder / "result.json"
-        try:
-            return dict(json.loads(path.read_bytes()))
-        except ValueError:
-            raise UserError(f"{path} is damaged. Delete it and run the same command again.") from None
+        return stored_json(self.folder / "result.json")
+
+    @property
+    def log_folder(self) -> Path:
+        """TensorBoard names a run by its path, so the last part of that says what the hash does not."""
+        if any(self.folder.glob("events.out.tfevents.*")):  # begun by 0.2.1
+            return self.folder
+        words = [self.config[name] for name in ("backbone", "recipe") if name in self.config]
+        words += [name for name in ("frozen", "anchored") if self.config.get(name)]
+        words += [f"{name}={value}" for name, value in self.overrides.items()]
+        return self.folder / re.sub(r"[^\w.,=-]+", "_", ",".join(words), flags=re.ASCII)[:200]
 
     def summary(self) -> str:
         result = self.result()
-        names = {"train_acc": "sources", "val_acc": "validation", "test_acc": "target", "fresh_acc": "fresh images"}
-        scores = ", ".join(f"{title} {result[key]:.2f}%" for key, title in names.items() if result.get(key) is not None)
-        return f"{result['method']} on {result['dataset']}, target {result['target']}: {scores}\n{self.folder}"
+        scores = describe(result, train="sources", val="validation", test="target", fresh="fresh images")
+        warning = f"; {GUESSING}" if result.get("guessing") else ""
+        return f"{result['method']} on {result['dataset']}, target {result['target']}: {scores}{warning}\n{self.folder}"
+
+
+def stored_json(path: Path) -> dict[str, Any]:
+    """Empty if the file is missing or damaged."""
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (FileNotFoundError, TypeError, ValueError):
+        return {}
 
 
 def settings_of(options: Options) -> dict[str, Any]:
     return options.settings(find_method(options.method).option_names())
 
 
-def _config(options: Options, dataset: str) -> dict[str, Any]:
+def config_of(options: Options, dataset: str) -> dict[str, Any]:
     config = {"dataset": dataset, "method": options.method, **settings_of(options)}
     if options.weights not in NAMED_WEIGHTS:
         if not Path(options.weights).is_file():
@@ -59,60 +84,79 @@ def _config(options: Options, dataset: str) -> dict[str, Any]:
     return config
 
 
-def folder_name(config: dict[str, Any], data_hash: str) -> str:
+def as_asked(flags: Flags, config: dict[str, Any]) -> dict[str, Any]:
+    """What makes the runs of one command a row, whatever defaults and choices each target leads to."""
+    names = {*flags, "recipe", "sources"} - {"target", "seed"}
+    return {name: value for name, value in config.items() if name in names}
+
+
+def folder_name(config: dict[str, Any], data_hash: str, *extras: object) -> str:
     defaults = settings_of(Options(config["method"]))
     changed = {name: value for name, value in config.items() if name not in defaults or value != defaults[name]}
     words = (slug(config[key]) for key in ("dataset", "method", "target"))
-    return "-".join([*words, f"seed{config['seed']}", digest([changed, data_hash])[:10]])
+    return "-".join([*words, f"seed{config['seed']}", digest([changed, data_hash, *filter(None, extras)])[:10]])
 
 
-def prepare_run(flags: Flags, dataset: Dataset, find_backbone: FindBackbone) -> Run:
+def latest_revision(first: Path, code: str, n_test: int, rerun: bool) -> Path:
+    """A run's folder. What other code or another test set gave stays as it is, and NAME-r2 follows it."""
+    folder, revision = first, 1
+    while (following := first.with_name(f"{first.name}-r{revision + 1}")).exists():
+        folder, revision = following, revision + 1
+    result = stored_json(folder / "result.json")
+    if stored_json(folder / "code.json").get("code", code) != code or result.get("n_test", n_test) != n_test:
+        note(f"note: the method, the network or the test set has changed since {folder}, so this is a new run")
+        return following
+    return following if rerun and result else folder
+
+
+def resolve_for(flags: Flags, dataset: Dataset, find_backbone: FindBackbone) -> tuple[Options, list[str]]:
+    """The options and the sources. It decodes no image."""
     method, device = find_method(flags["method"]), pick_device(flags.get("device", Options.device))
     target, sources = choose_domains(dataset, flags)
     subset = sources if len(sources) + (target != NO_TARGET) < len(dataset.domains) else []
-    options_of = partial(
-        resolve, method, benchmark=dataset.benchmark, side=dataset.side_of(sources), find_backbone=find_backbone
-    )
-    options = options_of(flags | {"target": target, "sources": subset})
-    if options.precision == "auto":
-        options = replace(options, precision="bf16" if has_bf16(device) else "fp32")
-    method.refuse(dataset, options, sources)
-    config, task = _config(options, dataset.name), load_task(dataset, options, sources)
-    preset = settings_of(options_of({name: config[name] for name in CHOOSE_THE_PRESET if name in config}))
-    overrides = {name: config[name] for name, value in preset.items() if config[name] not in (value, None)}
-    folder = options.out / folder_name(config, task.data_hash)
-    if (
-        options.frozen
-        and (as_paper := options.out / folder_name(config | {"recipe": "paper"}, task.data_hash)).exists()
-    ):
-        folder = as_paper  # 0.2.1 named frozen runs so
-    return Run(options, config, overrides, task, device, folder)
-
-
-def execute(run: Run, fit: Callable[[Run], Scores]) -> Run:
-    """Calls `fit` unless the run is done."""
-    with exclusive(run.folder):
-        if (run.folder / "result.json").exists():
-            note(f"already done: {run.folder}")
-        else:
-            _finish(run, fit(run))
-    return run
-
-
-def _finish(run: Run, scores: Scores) -> None:
-    sources = run.task.sources
-    result = {
-        "format_version": FORMAT_VERSION,
-        **{key: run.config[key] for key in ("dataset", "method", "target", "seed")},
-        **dict.fromkeys(("val_acc", "test_acc", "selected_step")),
-        **scores,
-        "n_train": count(sources.train),
-        "n_val": count(sources.val),
-        "n_test": len(run.task.test or ()),
-        "sources": [split.domain for split in sources.train],
-        "classes": sources.classes,
-        "data_hash": run.task.data_hash,
-        "config": run.config,
-        "overrides": run.overrides,
+    flags = {name: flags[name] for name in flags if name not in ("role", "choice")} | {
+        "target": target,
+        "sources": subset,
     }
-    write_json(run.folder / "result.json", result)
+    options = resolve(method, flags, dataset.benchmark, dataset.side_of(sources), find_backbone)
+    if options.precision == "auto":
+        options = replace(options, precision=fastest_precision(device, bool(find_backbone(options.backbone).load)))
+    if options.precision == "int8" and not (options.frozen and has_int8(device)):
+        raise UserError("--precision int8 is for a frozen backbone on an x86 CPU: add --frozen, or leave it out")
+    return options, sources
+
+
+def prepare_run(flags: Flags, dataset: Dataset, find_backbone: FindBackbone) -> Run:
+    method, (options, sources) = find_method(flags["method"]), resolve_for(flags, dataset, find_backbone)
+    role, choice = flags.get("role", ""), flags.get("choice", {})
+    method.refuse(dataset, options, sources)
+    task = load_task(dataset, options, sources)
+    counts = np.bincount(np.concatenate([split.labels for split in task.sources.train]))
+    options = replace(options, balance=options.balance and bool(np.ptp(counts)))  # equal classes need none
+    config = config_of(options, dataset.name)
+
+    def preset(*names: str) -> dict[str, Any]:
+        given = {name: config[name] for name in names if name in config} | {"dataset": options.dataset}
+        return settings_of(resolve(method, given, dataset.benchmark, dataset.side_of(sources), find_backbone))
+
+    usual = preset(*CHOOSE_THE_PRESET) | {"balance": dataset.benchmark.is_own and bool(np.ptp(counts))}
+    overrides = {name: config[name] for name, value in usual.items() if config[name] not in (value, None)}
+    asked = choice.get("asked") or as_asked(flags, config)
+
+    def folder_for(**changes: Any) -> Path:
+        out = options.out / TRIALS if role == "trial" else options.out
+        return out / folder_name(config | changes, task.data_hash, task.guards, choice.get("asked"))
+
+    first = folder_for()
+    if not (first.exists() or options.rerun or role == "trial" or "interpolation" in flags):
+        # 0.2.1 resized bilinearly, had one name for a benchmark and a copy of it, and could call a frozen run "paper".
+        then = {"interpolation": "bilinear", "dataset": dataset.name.removesuffix(OWN_COPY)}
+        names = [folder_for(**then), *([folder_for(**then, recipe="paper")] if options.frozen else [])]
+        for folder in (name for name in names if name.exists() and not (name / "code.json").exists()):
+            if stored_json(folder / "result.json").get("n_test", len(task.test or ())) == len(task.test or ()):
+                first, options = folder, replace(options, interpolation="bilinear")
+                config, task = config_of(options, then["dataset"]), load_task(dataset, options, sources)
+    code = fingerprint(method, find_backbone(options.backbone).build)  # type: ignore[arg-type]
+    folder = latest_revision(first, code, len(task.test or ()), options.rerun)
+    device = pick_device(options.device)
+    return Run(options, config, overrides, asked, task, device, folder, code, role, choice)

@@ -1,22 +1,51 @@
-"""Predictions to the figures in result.json."""
+"""Predictions to scores, in percent, and the temperature that makes confidence match accuracy."""
 
-from collections import Counter
-from collections.abc import Callable
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
+import torch
 
-from domaingen.data.splits import Split, count
-from domaingen.storage import write_csv
-from domaingen.training.runs import Run, Scores
+from domaingen.data.splits import Split
+
+Scores = dict[str, Any]
+CALIBRATION_BINS = 15
 
 
 def percent_correct(predicted: np.ndarray, labels: np.ndarray) -> float:
     return round(100 * float(np.mean(predicted == labels)), 4)
 
 
+def recalls(predicted: np.ndarray, labels: np.ndarray) -> dict[int, float]:
+    """For each class that occurs."""
+    counts, right = np.bincount(labels), np.bincount(labels, predicted == labels)
+    return {label: round(100 * float(right[label] / counts[label]), 4) for label in np.flatnonzero(counts).tolist()}
+
+
+def balanced_accuracy(predicted: np.ndarray, labels: np.ndarray) -> float:
+    return round(float(np.mean(list(recalls(predicted, labels).values()))), 4)
+
+
+def are_uneven(labels: np.ndarray) -> bool:
+    """Enough for balanced accuracy to be worth showing."""
+    counts = np.unique(labels, return_counts=True)[1]
+    return bool(len(counts) and counts.max() > 1.1 * counts.min())
+
+
+def could_be_guessing(predicted: np.ndarray, labels: np.ndarray) -> bool:
+    """Whether labels that were shuffled would give this balanced accuracy more often than once in a hundred times."""
+    rng, achieved = np.random.default_rng(0), balanced_accuracy(predicted, labels)
+    chance = 100 / len(np.unique(labels))
+    if achieved > (100 + chance) / 2:  # on a handful of images, no test can tell
+        return False
+    shuffled = [balanced_accuracy(rng.permutation(predicted), labels) for _ in range(200)]
+    return bool(achieved <= np.mean(shuffled) + 2.33 * np.std(shuffled))
+
+
 def validation_scores(predicted: np.ndarray, splits: list[Split]) -> Scores:
-    """Accuracy on the pooled sources and on each one."""
-    scores = {"val_acc": percent_correct(predicted, np.concatenate([split.labels for split in splits]))}
+    """On the pooled sources and on each one."""
+    labels = np.concatenate([split.labels for split in splits])
+    scores = {"val_acc": percent_correct(predicted, labels), "val_balanced_acc": balanced_accuracy(predicted, labels)}
     parts = np.split(predicted, np.cumsum([len(split) for split in splits])[:-1])
     pairs = zip(splits, parts, strict=True)
     return scores | {
@@ -24,20 +53,52 @@ def validation_scores(predicted: np.ndarray, splits: list[Split]) -> Scores:
     }
 
 
-def final_scores(run: Run, predict: Callable[..., np.ndarray]) -> Scores:
-    """The one look at the target, after everything has been chosen. `predict` takes one or more splits."""
-    sources, test, fresh, scores = run.task.sources, run.task.test, run.task.fresh, {}
-    if not count(sources.val):
-        labels = np.concatenate([split.labels for split in sources.train])
-        scores["train_acc"] = percent_correct(predict(*sources.train), labels)
-    if test:
-        predicted, names = predict(test), [*sources.classes, "(in no source)"]
-        scores["test_acc"] = percent_correct(predicted, test.labels)
-        pairs = sorted(Counter(zip(test.labels, predicted, strict=True)).items())
-        write_csv(
-            run.folder / "confusion.csv",
-            ({"class": names[a], "predicted": names[b], "count": n} for (a, b), n in pairs),
-        )
-    if fresh:
-        scores["fresh_acc"] = percent_correct(predict(fresh), fresh.labels)
-    return scores
+def deciding_score(row: Scores, balance: bool) -> float:
+    return row["val_balanced_acc" if balance else "val_acc"]
+
+
+def calibration_error(confidence: np.ndarray, right: np.ndarray) -> float:
+    """The mean gap between confidence and accuracy over equal bins, from 0 to 1 (Guo et al., 2017)."""
+    bins = np.minimum(confidence * CALIBRATION_BINS, CALIBRATION_BINS - 1).astype(int)
+    return round(float(np.abs(np.bincount(bins, confidence - right)).sum() / len(right)), 4)
+
+
+def best_temperature(logits: np.ndarray, labels: np.ndarray) -> float:
+    """The one with the least cross-entropy. As in Platt's scaling, n images never prove more than (n + 1) / (n + 2)."""
+    known = labels < logits.shape[1]
+    z, y = torch.from_numpy(logits[known]).double(), torch.from_numpy(labels[known])
+    wanted = torch.lerp(z[range(len(y)), y], z.mean(1), 1 / (len(y) + 2)).mean()
+    low, high = 0.02, 50.0
+    for _ in range(20):  # the loss is least where the expected logit is that of the labels
+        middle = (low * high) ** 0.5
+        too_sure = ((z / middle).softmax(1) * z).sum(1).mean() > wanted
+        low, high = (middle, high) if too_sure else (low, middle)
+    return round(middle, 4)
+
+
+def target_scores(
+    labels: np.ndarray, predicted: np.ndarray, confidence: np.ndarray | None, names: Sequence[str]
+) -> Scores:
+    return {
+        "test_acc": percent_correct(predicted, labels),
+        "test_balanced_acc": balanced_accuracy(predicted, labels),
+        "test_recall": {names[label]: recall for label, recall in recalls(predicted, labels).items()},
+        "test_ece": None if confidence is None else calibration_error(confidence, predicted == labels),
+        "test_is_uneven": are_uneven(labels),
+    }
+
+
+def describe(result: Scores, **titles: str) -> str:
+    """These parts' accuracies; where classes are uneven, the balanced one too, and the worst class."""
+    phrases = []
+    for part, title in titles.items():
+        if result.get(f"{part}_acc") is None:
+            continue
+        phrase = f"{title} {result[f'{part}_acc']:.2f}%"
+        if result.get(f"{part}_is_uneven"):
+            recall = result.get(f"{part}_recall")
+            worst = recall and min(recall, key=recall.get)
+            lowest = f"; lowest recall {recall[worst]:.2f}%, of {worst}" if recall else ""
+            phrase += f" (balanced {result[f'{part}_balanced_acc']:.2f}%{lowest})"
+        phrases.append(phrase)
+    return ", ".join(phrases)

@@ -16,7 +16,7 @@ from PIL import Image, ImageOps
 from datasets import OWN
 from domaingen.data import images
 from domaingen.data.domains import Dataset, Domain
-from domaingen.data.splits import split_rows
+from domaingen.data.splits import draw_validation, given_parts
 from domaingen.errors import UserError
 from domaingen.options import Options
 
@@ -344,9 +344,10 @@ def test_any_change_to_an_image_reaches_the_cache_and_the_hash(train, folder, tm
 def test_a_seeded_split_is_a_stratified_partition(sizes, fraction, seed):
     classes = np.repeat([str(i) for i in range(len(sizes))], sizes)
     domain = Domain("d", classes.tolist(), [None] * len(classes), None)
-    rows = split_rows(Dataset("x", OWN, {}), domain, Options("er", seed=seed, val_fraction=fraction))
-    assert sorted([*rows["train"], *rows["val"]]) == list(range(len(classes))) == rows["test"].tolist()
+    options = Options("er", seed=seed, val_fraction=fraction)
+    (parts,) = draw_validation(Dataset("x", OWN, {}), [domain], [given_parts(OWN, domain)], options)
+    assert set(parts) <= {"train", "val"}
     for label, size in enumerate(sizes):
-        held = (classes[rows["val"]] == str(label)).sum()
+        held = (classes[parts == "val"] == str(label)).sum()
         assert abs(held - fraction * size) <= 1
         assert (0 < held < size) or (size, held) == (1, 0)

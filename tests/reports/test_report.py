@@ -1,6 +1,7 @@
 import json
 import re
 import shutil
+import subprocess
 
 import pytest
 from helpers import DOMAINS, options_for, read_csv
@@ -12,12 +13,13 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from domaingen.errors import UserError
 from domaingen.reports.comparison import compare
+from domaingen.reports.latex import as_latex
 from domaingen.reports.published import ALPHA_ROWS, TABLES
 from domaingen.reports.records import Record, read_records, write_records
-from domaingen.reports.tables import as_latex, as_markdown
+from domaingen.reports.tables import as_markdown
 from domaingen.storage import as_cell
 from domaingen.training.runs import settings_of
-from report import report
+from report import report, write_tables
 from simulation import objectives
 
 PACS = ("art_painting", "cartoon", "photo", "sketch")
@@ -107,17 +109,26 @@ def test_runs_csv_gives_the_same_tables_again(tmp_path):
     assert rows_of(read_records([tmp_path / "runs.csv"] * 2)) == rows_of(records)
 
 
-def test_nothing_or_something_damaged(tmp_path):
+def test_nothing_or_a_later_format(tmp_path):
     with pytest.raises(UserError, match="no finished runs"):
         read_records([tmp_path])
-    for content, message in (
-        ("{", "damaged"),
-        ("{}", "damaged"),
-        (json.dumps({"format_version": 99}), "later release"),
-    ):
-        (tmp_path / "result.json").write_text(content)
-        with pytest.raises(UserError, match=message):
-            read_records([tmp_path])
+    (tmp_path / "result.json").write_text(json.dumps({"format_version": 99}))
+    with pytest.raises(UserError, match="later release"):
+        read_records([tmp_path])
+
+
+def test_latex_goes_into_a_paper_as_it_is(tmp_path):
+    scores = {"deepall": 80.001, "basic_adv": 79, "er": 80}
+    records = [record(m, t, seed, score + seed) for m, score in scores.items() for t in PACS for seed in range(3)]
+    write_tables(compare(records)[0], tmp_path)
+    text = (tmp_path / "table.tex").read_text()
+    assert "Basic-Adv (resnet18) minus DeepAll" in text and r"\textbf{81.00}" in text and r"\label{tab:" in text
+    assert "over 3 seeds" in text and not re.search(r"n=|-\$?0\.00", text)
+    if not shutil.which("pdflatex"):
+        pytest.skip("LaTeX is not installed")
+    (tmp_path / "paper.tex").write_text(r"\documentclass{article}\begin{document}\input{table}\end{document}")
+    done = subprocess.run(["pdflatex", "-halt-on-error", "paper"], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0 and "Overfull" not in done.stdout
 
 
 @pytest.mark.filterwarnings("error:Glyph")
@@ -137,6 +148,7 @@ def test_users_names_stay_text_in_every_table_and_figure(train, folder, tmp_path
         assert not any(cell.startswith("=") for cell in cells)
     figures = {"samples", "training_curves", "tsne_er", "tsne_disent", "confusion"}
     assert {path.stem for path in tables.glob("*.png") if Image.open(path).width > 300} == figures
+    assert {path.stem for path in tables.glob("*.pdf")} == figures
     assert set(EventAccumulator(str(tables)).Reload().Tags()["images"]) == {f"figures/{name}" for name in figures}
 
     shutil.rmtree(tmp_path / "runs")
@@ -146,7 +158,7 @@ def test_users_names_stay_text_in_every_table_and_figure(train, folder, tmp_path
 @given(st.text(st.sampled_from("a1 =+-@\t&%$#_{}~^\\|<>[]*\n")))
 def test_no_text_escapes_its_cell(text):
     assert not re.match(r"\s*[=@]|\s*[+-].*[^\d.]", as_cell(text), re.DOTALL)
-    row = as_latex([["a", "b"], [text, text]]).splitlines()[4]
+    row = as_latex([["a", "b"], [text, text]]).splitlines()[7]
     assert re.sub(r"\\[&%$#_{}]|[^&%$#_^~]", "", row) == "&"
     row = as_markdown([["a", "b"], [text, text]]).splitlines()[2]
     assert re.sub(r"\\.|[^|<]", "", row) == "|||"

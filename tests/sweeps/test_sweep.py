@@ -16,7 +16,8 @@ from domaingen.reports.published import TABLES
 from domaingen.sweeps import local
 from domaingen.sweeps.arguments import parse_arguments
 from domaingen.sweeps.suites import SUITES
-from sweep import need_of, sweep
+from experiment import Experiment
+from sweep import sweep
 
 
 @pytest.fixture
@@ -65,7 +66,7 @@ def test_every_published_table_has_a_suite():
 
 def test_without_arguments_it_runs_what_it_can_and_names_the_rest(plan, clean, tmp_path):
     shutil.copytree(clean, tmp_path / "data/pacs/images")
-    assert {(job["dataset"], job.get("frozen")) for job in plan()} == {("demo", None), ("pacs", True)}
+    assert {(job["dataset"], job.get("frozen")) for job in plan()} == {("demo", None), ("pacs", True), ("pacs", None)}
     assert "Left out (no data): bash run_all.sh digits_dg" in plan.notes
     assert "Left out (no GPU): bash run_all.sh pacs_resnet18" in plan.notes
 
@@ -96,7 +97,9 @@ def test_workers_fill_the_gpus(monkeypatch, backbone, expected):
     monkeypatch.setattr(local, "usable_devices", lambda: ["cpu", "cuda:0", "cuda:1"])
     monkeypatch.setattr(local, "usable_cores", lambda: 6)
     assert (
-        local.plan_slots(9, min(1, need_of({"method": "er", "dataset": "demo", "backbone": backbone})), None, "auto")
+        local.plan_slots(
+            9, min(1, Experiment().need({"method": "er", "dataset": "demo", "backbone": backbone})), None, "auto"
+        )
         == expected
     )
 
@@ -106,7 +109,8 @@ def test_run_all_goes_on_past_a_failure_and_then_does_only_what_is_missing(folde
     (folder / "pen").rename(folder / odd)
 
     def run_all(*targets):
-        arguments = ["--dataset", folder, "--steps", "4", "--methods", "deepall", "rf", "--targets", *targets]
+        arguments = ["--dataset", folder, "--steps", "4", "--backbone", "cnn", "--methods", "deepall", "rf"]
+        arguments += ["--targets", *targets]
         environment = os.environ | {"PYTHON": sys.executable, "SEEDS": "0"}
         return subprocess.run(
             ["bash", ROOT / "run_all.sh", *arguments], cwd=tmp_path, env=environment, capture_output=True, text=True
@@ -134,8 +138,8 @@ def test_a_killed_worker_is_replaced_and_workers_end_with_their_sweep(clean, tmp
         raise TimeoutError
 
     def worker_on(target):
-        wait_until(lambda: list(tmp_path.glob(f"runs/*-{target}-*/events*")))
-        return int(next(tmp_path.glob(f"runs/*-{target}-*/events*")).name.split(".")[-2])
+        wait_until(lambda: list(tmp_path.glob(f"runs/*-{target}-*/*/events*")))
+        return int(next(tmp_path.glob(f"runs/*-{target}-*/*/events*")).name.split(".")[-2])
 
     def is_running(pid):
         try:

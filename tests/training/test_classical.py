@@ -62,7 +62,9 @@ def test_a_grid_writes_every_point_and_takes_the_best_on_validation(train, clean
     assert [float(row["val_acc"]) for row in rows if row["selected"] == "True"] == [result["val_acc"]]
     assert result["val_acc"] == max(float(row["val_acc"]) for row in rows)
     assert set(train(clean, "mlp").result()) <= set(result)
-    assert EventAccumulator(str(run.folder)).Reload().Scalars("test_acc")[0].value == pytest.approx(result["test_acc"])
+    assert EventAccumulator(str(run.log_folder)).Reload().Scalars("test_acc")[0].value == pytest.approx(
+        result["test_acc"]
+    )
 
 
 def test_the_defaults_are_the_released_codes(train, clean):

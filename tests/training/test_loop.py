@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 import urllib.request
+from urllib.parse import quote
 
 import numpy as np
 import pytest
@@ -167,7 +168,7 @@ def test_resuming_is_exact(train, clean, tmp_path, monkeypatch, capsys, method, 
     assert same_weights(whole, resumed, "last.pt")
     assert (whole.folder / "metrics.csv").read_bytes() == (resumed.folder / "metrics.csv").read_bytes()
     assert whole.result() == resumed.result()
-    steps = [event.step for event in EventAccumulator(str(resumed.folder)).Reload().Scalars("loss/cls")]
+    steps = [event.step for event in EventAccumulator(str(resumed.log_folder)).Reload().Scalars("loss/cls")]
     assert steps == [int(row["step"]) for row in read_csv(whole.folder / "metrics.csv")]
 
 
@@ -184,6 +185,8 @@ def test_a_real_tensorboard_serves_the_curves(train, clean):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     flags = ["--logdir", run.folder.parent, "--host", "127.0.0.1", "--port", str(port), "--load_fast", "false"]
+    name = str(run.log_folder.relative_to(run.folder.parent))
+    assert "steps=" in name or "epochs=" in name
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
     def get(path):
@@ -195,7 +198,7 @@ def test_a_real_tensorboard_serves_the_curves(train, clean):
             tags = {}
             for _ in range(300):
                 try:
-                    if "test_acc" in (tags := get("scalars/tags").get(run.folder.name, {})):
+                    if "test_acc" in (tags := get("scalars/tags").get(name, {})):
                         break
                 except OSError:
                     pass
@@ -204,9 +207,9 @@ def test_a_real_tensorboard_serves_the_curves(train, clean):
             assert {*losses, "lr", "discriminator_acc", "val_acc", "val_acc/pen", "val_acc/print", "test_acc"} <= set(
                 tags
             )
-            served = [value for _, _, value in get(f"scalars/scalars?run={run.folder.name}&tag=loss/er")]
+            served = [value for _, _, value in get(f"scalars/scalars?run={quote(name)}&tag=loss/er")]
             assert served == pytest.approx([float(row["loss_er"]) for row in read_csv(run.folder / "metrics.csv")])
-            assert "training_batch" in get("images/tags")[run.folder.name]
+            assert "training_batch" in get("images/tags")[name]
             assert get("text/tags")[run.folder.name] == ["options/text_summary"]
         finally:
             server.kill()

@@ -46,17 +46,20 @@ def default(method, dataset, side, **flags):
     return options.recipe, options.backbone
 
 
-def test_own_folders_get_the_strong_recipe_and_benchmarks_the_papers():
-    assert default("er", "photos", 500) == default("deepall", "pacs", 227, recipe="strong") == ("strong", DINOV2_SMALL)
-    assert default("er", "glyphs", 28) == default("dann", "demo", 16, recipe="strong") == ("strong", "modern_cnn")
+def test_own_folders_get_auto_and_benchmarks_the_papers():
+    assert default("er", "photos", 500)[0] == default("coral", "glyphs", 28, frozen=True)[0] == "auto"
+    assert default("deepall", "pacs", 227, recipe="strong") == default("er", "pacs", 227, frozen=True)
+    assert default("er", "photos", 500, recipe="strong") == ("strong", DINOV2_SMALL)
+    assert default("dann", "demo", 16, recipe="strong") == ("strong", "modern_cnn")
     assert {default(method, "photos", 500) for method in ("mlp", "dann", *VARIANTS)} == {("paper", "mlp")}
     assert default("er", "pacs", 227) == default("er", "photos", 500, recipe="paper") == ("paper", "resnet18")
-    assert default("er", "rotated_mnist", 28) == default("er", "rotated:glyphs", 28) == ("paper", "cnn")
+    assert default("er", "rotated_mnist", 28) == ("paper", "wide_cnn")
+    assert default("er", "rotated:glyphs", 28) == ("paper", "cnn")
 
 
 @pytest.mark.parametrize("weights", ["imagenet", "none", "resnet18.pth"])
 def test_weights_without_a_backbone_are_resnet18s(weights):
-    assert default("er", "photos", 500, weights=weights) == ("strong", "resnet18")
+    assert default("er", "photos", 500, recipe="strong", weights=weights) == ("strong", "resnet18")
 
 
 def test_a_backbone_without_weights_learns_at_the_full_rate():
@@ -111,9 +114,7 @@ def test_a_timm_model_predicts_as_timm_would(train, clean, pretrained, name):
     predictor(path)
     theirs = timm.create_model(name, checkpoint_path=flags["weights"]).eval()
     theirs.reset_classifier(0)
-    prepare = timm.data.create_transform(
-        **timm.data.resolve_model_data_config(theirs) | {"crop_pct": 1.0, "interpolation": "bilinear"}
-    )
+    prepare = timm.data.create_transform(**timm.data.resolve_model_data_config(theirs) | {"crop_pct": 1.0})
     expected = theirs(prepare(Image.open(path).convert("RGB"))[None])[0].detach()
     np.testing.assert_allclose(seen[0][0], expected, rtol=1e-3, atol=1e-3 * expected.abs().max().item())
 
@@ -129,18 +130,18 @@ def test_frozen_features_are_computed_once_for_all_methods_and_targets(
     train, folder, pretrained, monkeypatch, tmp_path
 ):
     computed, compute = [], BackboneCache.compute
-    monkeypatch.setattr(BackboneCache, "compute", lambda *given: computed.append(given[1].domain) or compute(*given))
+    monkeypatch.setattr(BackboneCache, "compute", lambda *given: computed.append(len(given[1])) or compute(*given))
     flags = pretrained() | {"frozen": True, "cache_dir": tmp_path / "cache"}
     cold = train(folder, **flags)
     train(folder, "disent_latent", target="pen", seed=1, **flags)
     assert same_weights(cold, train(folder, out=tmp_path / "warm", **flags))
-    assert computed == ["pen", "print", "post"]
+    assert sum(computed) == 90
 
     Image.new("L", (32, 32)).save(pictures(folder / "pen")[0])
     train(folder, **flags)
-    assert computed[3:] == ["pen"]
+    assert sum(computed) == 91
     train(folder, **flags | pretrained(seed=1))
-    assert len(computed) == 7
+    assert sum(computed) == 181
 
 
 def test_a_frozen_model_labels_files_as_it_labelled_their_features(train, clean, pretrained):
@@ -233,4 +234,4 @@ def test_runs_of_the_first_release_pool_with_new_ones(train, clean):
     (old.folder / "result.json").write_text(json.dumps(result))
     (comparison,) = compare(read_records([new.folder.parent]))
     assert [len(setting.records) for setting in comparison.settings] == [2]
-    assert read_checkpoint(new.folder / "best.pt")["format_version"] == 1
+    assert read_checkpoint(new.folder / "best.pt")["format_version"] == 2

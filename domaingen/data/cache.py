@@ -1,0 +1,62 @@
+"""A domain's files, decoded once into a memory-mapped array."""
+
+import json
+import shutil
+from collections.abc import Sequence
+from dataclasses import asdict
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from domaingen.data.images import DECODER_VERSION, THUMBNAIL, Decoded, Facts, Reading, decode_all, decode_in_chunks
+from domaingen.errors import UserError, progress_bar
+from domaingen.storage import atomic_write, digest, exclusive, stamp, write_json
+
+
+def cached(paths: Sequence[str], owner: str, reading: Reading, cache_dir: Path) -> Decoded:
+    """`owner` names the domain, whose outdated cache this one replaces."""
+    folder = cache_dir / f"{digest([owner, asdict(reading)])}-{reading.size}px"
+    key = digest([DECODER_VERSION, paths, *map(stamp, paths)])
+    array, index = folder / f"{key}.u8", folder / f"{key}.json"
+    shape = (len(paths), reading.channels, reading.size, reading.size)
+    with exclusive(folder):
+        if not (about := _sound_index(index, array, paths, reading)):
+            for outdated in (*folder.glob("*.json"), *folder.glob("*.u8")):
+                outdated.unlink()
+            if prod(shape) > (free := shutil.disk_usage(folder).free):
+                raise UserError(
+                    f"the decoded images of {owner} need {prod(shape) / 1e6:,.0f} MB, and {cache_dir} has "
+                    f"{free / 1e6:,.0f} MB free. Choose another --cache-dir or a smaller --image-size."
+                )
+            about = _build(paths, reading, array, f"decoding {Path(owner).name}")
+            write_json(index, [about, digest(about)], indent=None)
+        pixels = np.memmap(array, np.uint8, "r", shape=shape)
+        thumbnails = np.memmap(array, np.uint8, "r", pixels.size, (len(paths), THUMBNAIL, THUMBNAIL, 3))
+    return Decoded(pixels, [Facts(*facts) for facts in about["facts"]], dict(about["errors"]), thumbnails)
+
+
+def _sound_index(index: Path, array: Path, paths: Sequence[str], reading: Reading) -> dict[str, Any] | None:
+    """None if either file has been touched since it was written, or an unreadable image has become readable."""
+    try:
+        about, checksum = json.loads(index.read_bytes())
+    except (FileNotFoundError, ValueError, TypeError):
+        return None
+    if digest(about) != checksum or about["stamp"] != stamp(array):
+        return None
+    return about if all(decode_all([paths[row]], reading).errors for row, _ in about["errors"]) else None
+
+
+def _build(paths: Sequence[str], reading: Reading, array: Path, title: str) -> dict[str, Any]:
+    facts, errors, thumbnails = list[Facts](), list[tuple[int, str]](), []
+    # Written as a stream: a full disk is then an error, where a writable map would be a SIGBUS.
+    with atomic_write(array) as file, progress_bar(total=len(paths), desc=title, unit="img", leave=False) as bar:
+        for chunk in decode_in_chunks(paths, reading):
+            errors += [(len(facts) + row, reason) for row, reason in chunk.errors.items()]
+            facts += chunk.facts
+            thumbnails.append(np.asarray(chunk.thumbnails))
+            file.write(chunk.pixels.data)
+            bar.update(len(chunk.facts))
+        file.write(np.concatenate(thumbnails).data)
+    return {"facts": facts, "errors": errors, "stamp": stamp(array)}

@@ -1,0 +1,54 @@
+"""The manual's commands work as printed."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import ROOT, pictures, read_csv, write_made
+from PIL import Image
+
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
+
+
+def test_from_a_spreadsheet_to_an_onnx_prediction(tmp_path):
+    pytest.importorskip("onnxruntime")
+
+    def light(label, rng):
+        return rng.normal(60, 20, (12, 12, 3)) + 150 * np.eye(3)[1 - label]
+
+    root, rows = (
+        write_made(tmp_path / "lights", ("green", "red"), light, 15, ("street", "simulator")),
+        ["path,label,domain"],
+    )
+    for i, path in enumerate(pictures(root)):
+        Image.open(path).save(root / (name := f"{path.parts[-3]}/{i + 1:04d}.jpg"))
+        rows.append(f"{name},{path.parent.name},{path.parts[-3]}")
+        path.unlink()
+    (root / "labels.csv").write_text("\n".join(rows))
+    page = (ROOT / "docs/own-images.md").read_text()
+    script = "\n".join(re.findall(r"```bash\n(.*?)```", page, re.DOTALL))
+    script = re.sub(r"(python|bash) (\w+\.(py|sh))", rf"\1 '{ROOT}/\2'", script)
+    script = re.sub("--dataset", "--steps 30 --backbone cnn --dataset", script)  # short, and with no download
+    environment = {
+        "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+        "PYTHON": sys.executable,
+        "SEEDS": "0",
+    }
+    (code,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    for words in (["bash", "-eo", "pipefail", "-c", script], [sys.executable, "-c", code]):
+        done = subprocess.run(words, cwd=tmp_path, env=os.environ | environment, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+    assert done.stdout.strip() == read_csv(tmp_path / "predictions.csv")[0]["label"] == "green"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_link_has_its_target(page):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / (file or page.name)
+        assert target.exists(), file
+        headings = re.findall(r"(?m)^#+ (.*)", target.read_text()) if anchor else []
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", it.lower()).replace(" ", "-") for it in headings], anchor

@@ -1,0 +1,74 @@
+"""What can be checked of GPUs without one."""
+
+from contextlib import nullcontext
+from functools import partial
+
+import pytest
+import torch
+from helpers import RandomSources, assert_same_parameters, float64_method, same_weights
+
+from domaingen import hardware
+from domaingen.errors import UserError, explain
+from domaingen.networks.int8 import Int8Linear, has_int8
+from domaingen.training.loop import Trainer
+from domaingen.training.pacing import Clock
+
+
+@pytest.mark.parametrize(("card", "fits"), [((7, 0), False), ((6, 1), False), ((8, 9), True), ((13, 0), True)])
+def test_a_card_that_the_build_cannot_drive_gets_the_remedy(card, fits):
+    with nullcontext() if fits else pytest.raises(UserError, match="cu126"):
+        hardware.require_kernels(card, ["sm_75", "sm_86", "sm_120", "compute_120"])
+
+
+@pytest.mark.parametrize(("card", "expected"), [((6, 1), "fp32"), ((7, 5), "fp16"), ((8, 6), "bf16")])
+def test_precision_follows_the_card(monkeypatch, card, expected):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: card)
+    assert hardware.fastest_precision(torch.device("cuda"), is_large=True) == expected
+
+
+def test_mps_gets_the_stock_layout():
+    assert hardware.image_layout(torch.device("mps")) == torch.contiguous_format
+
+
+def test_running_out_of_memory_has_a_remedy():
+    assert "--batch-size" in explain(torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB"))
+
+
+@pytest.mark.parametrize("schedule", ["joint", "alg1"])
+def test_loss_scaling_leaves_reversed_gradients_and_every_optimizer_as_they_are(schedule):
+    plain, scaled = (float64_method("er", schedule=schedule, lr=0.1) for _ in range(2))
+    scaled.scaler = torch.GradScaler("cpu", growth_interval=1)
+    for method in (plain, scaled):
+        sources = RandomSources()
+        for _ in range(2):
+            method.update(sources)
+    assert scaled.scaler.get_scale() > 2**16
+    assert_same_parameters(scaled, plain)
+
+
+def test_fp16_skips_a_step_that_overflows_and_resumes_with_its_scale(train, clean, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch, "GradScaler", partial(torch.GradScaler, init_scale=2.0**22))
+    monkeypatch.setattr(Clock, "save_is_due", lambda clock: True)
+    flags = {"precision": "fp16", "backbone": "mlp", "image_size": 4, "optimizer": "sgd", "steps": 8}
+    whole, save = train(clean, **flags), Trainer.save
+
+    def stop_early(trainer, writer):
+        save(trainer, writer)
+        if trainer.progress.step == 5:
+            assert trainer.method.scaler.get_scale() < 2**22
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Trainer, "save", stop_early)
+        train(clean, out=tmp_path / "stopped", **flags)
+    assert same_weights(whole, train(clean, out=tmp_path / "stopped", **flags), "last.pt")
+
+
+@pytest.mark.skipif(not has_int8(torch.device("cpu")), reason="needs an x86 CPU")
+@torch.no_grad()
+def test_int8_is_close_and_does_not_depend_on_the_batch():
+    torch.manual_seed(0)
+    layer, x = torch.nn.Linear(256, 512), torch.randn(3, 5, 256) * torch.tensor([1, 100, 0.01]).view(3, 1, 1)
+    rounded = Int8Linear(layer)
+    assert ((rounded(x) - layer(x)).norm(dim=2) / layer(x).norm(dim=2)).max() < 0.02
+    assert torch.equal(rounded(x)[:1], rounded(x[:1]))
