@@ -53,7 +53,7 @@ def note_ignored(paths: list[str], why: str) -> None:
 
 def normal(name: str) -> str:
     """One spelling for names that look the same: macOS stores accents decomposed. Bytes that are not UTF-8 show."""
-    return unicodedata.normalize("NFC", os.fsencode(name).decode(errors="backslashreplace")).strip()
+    return unicodedata.normalize("NFC", name.encode(errors="surrogateescape").decode(errors="backslashreplace")).strip()
 
 
 @lru_cache(4096)

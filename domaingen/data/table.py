@@ -22,7 +22,7 @@ DOMAIN_WORDS = r"domain|cent(er|re)|site|hospital|source|camera|scanner|location
 
 def _name(cell: str) -> str:
     """A spreadsheet may have made 3.0 of 3."""
-    return normal(re.sub(r"^(\d+)[.,]0+$", r"\1", " ".join(cell.split())))
+    return normal(re.sub(r"^(\d+)[.,]0+$", r"\1", " ".join(cell.replace("\0", " ").split())))
 
 
 def _one_spelling(names: Iterable[str]) -> dict[str, str]:

@@ -123,8 +123,12 @@ class Comparison:
         for setting, baseline in product(self.settings, repeat=2):
             if name := setting.measured_against(baseline):
                 ours, theirs = setting.scores(score), baseline.scores(score)
-                if differences := {run: ours[run] - theirs[run] for run in ours.keys() & theirs.keys()}:
-                    grid.append([f"{setting.label} minus {name}", *self.cells(setting, differences, mean_and_interval)])
+                differences = {run: ours[run] - theirs[run] for run in ours.keys() & theirs.keys()}
+                cells, paired = self.cells(setting, differences, mean_and_interval), sorted(dict(differences.keys()))
+                if cells[-1] == MISSING and len(paired) > 1 and (partial := over_targets(differences, paired)):
+                    cells[-1] = f"{mean_and_interval(partial)} on {len(paired)} targets"
+                if differences:
+                    grid.append([f"{setting.label} minus {name}", *cells])
         return grid
 
     def long_form(self) -> list[dict[str, Any]]:
@@ -146,7 +150,9 @@ class Comparison:
 
     def mixed_code(self) -> list[str]:
         """The rows whose runs did not all have the same method and network code."""
-        codes = ({(r["config"].get("backbone"), r.get("code")) for r in it.records} for it in self.settings)
+        codes = (
+            {(r["config"].get("backbone"), r["code"]) for r in it.records if r.get("code")} for it in self.settings
+        )
         return [it.label for it, own in zip(self.settings, codes, strict=True) if len(own) > len(dict(own))]
 
     @property

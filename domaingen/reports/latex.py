@@ -33,20 +33,19 @@ def with_real_names(label: str) -> str:
     return re.sub(r"(?:^|(?<= minus ))\w+", lambda word: titles.get(word[0], word[0]), label)
 
 
-def _cell(text: str, usual_n: str, is_best: bool, stacked: bool) -> str:
+def _cell(text: str, usual_n: str, is_best: bool, columns: int) -> str:
     if not (parts := FIGURE.fullmatch(text)):
         return latex_text(text)
-    mean, spread = (latex_text(parts[name] or "").replace("-", "$-$").replace(", ", ",") for name in ("mean", "spread"))
-    lines = [rf"\textbf{{{mean}}}" if is_best else mean]
-    small = [spread, f"$n={parts['n']}$" if parts["n"] not in (None, usual_n) else ""]
-    small.append("guessing" if parts["remark"] else "")
-    size = r"\tiny" if stacked and "," in spread else r"\scriptsize"
-    lines += [f"{{{size} {words}}}" for words in small if words]
-    return (
-        r"\begin{tabular}[t]{@{}r@{}}" + r"\\".join(lines) + r"\end{tabular}"
-        if stacked and lines[1:]
-        else " ".join(lines)
-    )
+    mean, spread = (latex_text(parts[name] or "").replace("-", "$-$") for name in ("mean", "spread"))
+    small = spread.replace(", ", ",\n" if columns > MAX_SIDE_BY_SIDE else ", ").splitlines()
+    if parts["n"] not in (None, usual_n):
+        small.append(f"$n={parts['n']}$")
+    if remark := parts["remark"].strip():
+        small.append("guessing" if "guessing" in remark else latex_text(remark))
+    lines = [rf"\textbf{{{mean}}}" if is_best else mean, *(rf"{{\scriptsize {words}}}" for words in small)]
+    if columns <= MAX_SIDE_BY_SIDE or not small:
+        return " ".join(lines)
+    return r"\begin{tabular}[t]{@{}r@{}}" + r"\\".join(lines) + r"\end{tabular}"
 
 
 def as_latex(grid: Grid, caption: str = "", label: str = "", bold_best: bool = True) -> str:
@@ -54,18 +53,19 @@ def as_latex(grid: Grid, caption: str = "", label: str = "", bold_best: bool = T
     header, *rows = grid
     ours = [[FIGURE.fullmatch(cell) for cell in row] for row in rows]
     ours = [[parts if parts and parts["n"] else None for parts in row[1:]] for row in ours]  # a paper's has no n
-    usual_n = Counter(parts["n"] for row in ours for parts in row if parts).most_common(1)
-    n = usual_n[0][0] if usual_n else ""
+    counts = Counter(parts["n"] for row in ours for parts in row if parts)
+    n = max(counts, key=lambda n: (n != "1", counts[n]), default="1")
     columns = [[float(parts["mean"]) for parts in column if parts] for column in zip(*ours, strict=True)]
     best = [max(column) if bold_best and len(column) > 1 else None for column in columns]
-    stacked, lines = len(header) - 1 > MAX_SIDE_BY_SIDE, []
+    lines = []
     for (name, *cells), figures in zip(rows, ours, strict=True):
         indent = r"\quad " if name.startswith(" ") else ""
         shown = (
-            _cell(cell, n, bool(parts and float(parts["mean"]) == top), stacked)
+            _cell(cell, n, bool(parts and float(parts["mean"]) == top), len(cells))
             for cell, parts, top in zip(cells, figures, best, strict=True)
         )
-        lines.append(" & ".join([r"\raggedright " + indent + latex_text(with_real_names(name.strip())), *shown]))
+        title = latex_text(with_real_names(name.strip())).replace(r"\_", r"\_\allowbreak{}")
+        lines.append(" & ".join([r"\raggedright " + indent + title, *shown]))
     seeds = "of one seed" if n == "1" else f"over {n} seeds"
     caption = (
         caption.replace("over n seeds", seeds)
@@ -77,7 +77,7 @@ def as_latex(grid: Grid, caption: str = "", label: str = "", bold_best: bool = T
             r"\begin{table*}",
             r"\centering\footnotesize\setlength{\tabcolsep}{3pt}",
             rf"\caption{{{latex_text(caption)}.}}\label{{{label}}}",
-            rf"\begin{{tabular}}{{p{{0.24\textwidth}}{'r' * (len(header) - 1)}}}",
+            rf"\begin{{tabular}}{{p{{0.29\textwidth}}{'r' * (len(header) - 1)}}}",
             r"\hline",
             " & ".join(map(latex_text, header)) + r" \\",
             r"\hline",

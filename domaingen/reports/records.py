@@ -69,7 +69,7 @@ def _from_csv(path: Path) -> Iterator[Record]:
         try:
             result: dict[str, Any] = {"data_hash": row["data_hash"]} | json.loads(row.get("details") or "{}")
             result |= {key: _number(row[key], float if key in SCORES else int) for key in SCORES + COUNTS if key in row}
-            result |= {key: json.loads(row[key] or "null") for key in STRUCTURES}
+            result |= {key: json.loads(row[key] or ("null" if key == "probes" else "")) for key in STRUCTURES}
             if any(not 0 <= (result.get(key) or 0) <= 100 for key in SCORES):
                 raise ValueError("a score is not from 0 to 100")
             yield Record(row["run"], result | {key: result["config"][key] for key in IDENTITY}, None, path, row)

@@ -26,7 +26,7 @@ JUDGE = "deepall"  # all methods share its choice
 BLIND = 10.0  # a candidate this many points behind on validation has lost a cue
 TIE = 1.0  # within this many points the earlier candidate wins
 SOLVED = 98.0  # at this score no other is tried
-SEES_ENOUGH = 90.0  # below this on validation, larger images are tried
+SEES_ENOUGH = 95.0  # below this on validation, larger images are tried
 
 FROZEN_TRIAL: Flags = {"max_images": 200}
 TUNED_TRIAL: Flags = {"max_images": 1000, "steps": 200}
@@ -162,10 +162,8 @@ class Auto:
         passes, work = images, f"features of {images:,} images, computed once"
         if not options.frozen:
             length = f"{options.steps:,} steps" if options.steps else f"{options.epochs} epochs"
-            seen = (options.steps or 0) * options.batch_size * len(self.search.sources) or images * (
-                options.epochs or 0
-            )
-            passes, work = 4 * seen, length
+            per_step = options.batch_size * len(self.search.sources)
+            passes, work = 4 * (options.steps * per_step if options.steps else images * (options.epochs or 1)), length
         cost = passes * backbone.gflop * (options.image_size / backbone.image_size) ** 2
         minutes = ceil(cost / gflops(pick_device(options.device)) / 60)
         download = f"; downloads {backbone.download}" if backbone.download and options.weights in NAMED_WEIGHTS else ""
@@ -184,7 +182,10 @@ class Auto:
         """All trials; the chosen one; the final run's flags; and why."""
         self.announce(groups := self.groups() or [[Candidate("your flags", {}, {})]])
         candidate_of = {repr(self.trial_flags(candidate)): candidate for group in groups for candidate in group}
-        search = replace(self.search, flags={name: it for name, it in self.search.flags.items() if name != "epochs"})
+        flags = {name: value for name, value in self.search.flags.items() if name != "epochs"}
+        if not self.options({}).val_fraction:  # the final run may do without validation, but the trials cannot
+            flags["val_fraction"] = Options.val_fraction
+        search = replace(self.search, flags=flags, may_score_on_training=True)
         seeing, travelling = list[Trial](), list[Trial]()
 
         def finalists() -> Planning[list[Trial]]:
@@ -202,8 +203,6 @@ class Auto:
             tried = yield from search.on_validation(list(map(self.trial_flags, group)))
             seeing += tried
             if top(tried) >= SOLVED and top((yield from finalists())) >= SOLVED:
-                break
-            if group[0].is_last_resort and top(tried) < top(seeing) - BLIND:  # detail is not what it lacks
                 break
         best = best_of((yield from finalists()), TIE)
         lines = (

@@ -52,6 +52,6 @@ def choose_job(
         why.append(f"--search chose {settings}: the best of {len(tried)}, with {best.score:.2f}% on {best.scored_on}")
     for reason in why:
         say(f"for target {options.target}, {reason}")
-    caution = next((it.caution for it in reversed(winners) if it.scored_on != "validation"), 1.0)
+    caution = next((it.caution for it in reversed(winners) if it.caution != 1), 1.0)
     choice = {"asked": asked, "chosen": chosen, "why": why, "trials": as_rows(trials, *winners), "caution": caution}
     return flags | chosen | {"choice": choice}

@@ -75,6 +75,7 @@ class Search:
     flags: Flags
     sources: list[str]
     balance: bool
+    may_score_on_training: bool = False  # where the images are too few to hold any out
 
     def on_validation(self, points: Sequence[Flags]) -> Planning[list[Trial]]:
         return self._try(points, [{"target": NO_TARGET, "sources": self.sources}], "val", "validation")
@@ -99,10 +100,9 @@ class Search:
                 trials.append(Trial(point, -math.inf, scored_on, error=errors[0]))
                 continue
             if runs[0].scores[score] is None:
-                raise UserError(
-                    "--search and --recipe auto choose on a validation set, and there is none. "
-                    "Raise --val-fraction, add images, or give --recipe strong."
-                )
+                if not self.may_score_on_training:
+                    raise UserError("--search needs a validation set: raise --val-fraction, or add images")
+                score, scored_on = "train_acc", "the training images"
             caution = geometric_mean(run.scores.get("caution", 1.0) for run in runs)
             names = tuple(Path(run.folder).name for run in runs)
             on_val = round(mean(run.scores["val_acc"] or 0 for run in runs), 4) or None

@@ -125,3 +125,10 @@ def test_a_sweep_stores_a_frozen_backbone_once(train, tmp_path, image_text):
         assert [prediction.label for prediction in Predictor(path)(root / "post")] == labels
     with pytest.raises(UserError, match="needs its backbone"):
         Predictor(runs[1].folder)
+
+
+@pytest.mark.parametrize(("per_class", "flags"), [(1, {}), (5, {"val_fraction": 0.0})])
+def test_auto_works_without_a_validation_set(train, tmp_path, image_text, per_class, flags):
+    root = write_made(tmp_path / "task", COLOURS, tinted, per_class)
+    result = train(root, "deepall", recipe="auto", frozen=True, **flags).result()
+    assert (result["n_val"], result["test_acc"]) == (0, 100)

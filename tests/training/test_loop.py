@@ -210,6 +210,6 @@ def test_a_real_tensorboard_serves_the_curves(train, clean):
             served = [value for _, _, value in get(f"scalars/scalars?run={quote(name)}&tag=loss/er")]
             assert served == pytest.approx([float(row["loss_er"]) for row in read_csv(run.folder / "metrics.csv")])
             assert "training_batch" in get("images/tags")[name]
-            assert get("text/tags")[run.folder.name] == ["options/text_summary"]
+            assert get("text/tags")[name] == ["options/text_summary"]
         finally:
             server.kill()
