@@ -62,8 +62,7 @@ def as_levels(x: Tensor) -> Tensor:
 def export_onnx(network: Network, path: Path) -> None:
     """In fp32. It changes `network`."""
     try:
-        import onnx
-        import onnxscript  # noqa: F401
+        from onnx_ir.passes.common import ClearMetadataAndDocStringPass  # it comes with onnxscript
     except ImportError:
         raise UserError("--export needs two more packages: pip install onnx onnxscript") from None
     if sum(weight.nbytes for weight in network.parameters()) > MAX_BYTES:
@@ -83,9 +82,7 @@ def export_onnx(network: Network, path: Path) -> None:
             verbose=False,
         )
     assert program
-    model = program.model_proto
-    for node in model.graph.node:
-        del node.metadata_props[:]  # stack traces, with this machine's paths
-    onnx.helper.set_model_props(model, {"classes": json.dumps(network.spec.classes, ensure_ascii=False)})
+    ClearMetadataAndDocStringPass()(program.model)  # stack traces, with this machine's paths
+    program.model.metadata_props["classes"] = json.dumps(network.spec.classes, ensure_ascii=False)
     with atomic_write(path) as file:
-        file.write(model.SerializeToString())
+        file.write(program.model_proto.SerializeToString())

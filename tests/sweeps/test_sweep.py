@@ -147,7 +147,7 @@ def test_a_killed_worker_is_replaced_and_workers_end_with_their_sweep(clean, tmp
         except OSError:
             return False
 
-    arguments = [clean, "--steps", 10**6, "--jobs", 1, "--seeds", 0, "--methods", "deepall", "--device", "cpu"]
+    arguments = [clean, "--steps", 10**6, "--jobs", 1, "--seeds", 0, "--methods", "mlp", "--device", "cpu"]
     with subprocess.Popen(command("sweep.py", *arguments), cwd=tmp_path, stderr=subprocess.DEVNULL) as parent:
         try:
             os.kill(worker_on("pen"), signal.SIGKILL)
