@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from domaingen.networks.layers import Adapter, GlobalMax, HalvingPool, Magnitude, StackedLinear, StemPool
+from domaingen.networks.layers import Adapter, GlobalMax, Magnitude, StackedLinear
 from domaingen.networks.network import Backbone, Network, Shape
 from domaingen.networks.pretrained import load_torchvision
 from domaingen.networks.siglip import IMAGE_TOWER, describe_classes, load_siglip
@@ -31,8 +31,8 @@ def mnist_cnn(shape: Shape, width: int = 256) -> tuple[nn.Sequential, int]:
     """Pooling before the ReLU gives the same values for a quarter of the work."""
     side = ((shape[-1] - 4) // 2 - 4) // 2
     return nn.Sequential(
-        nn.Conv2d(shape[0], 32, 5), HalvingPool(), nn.ReLU(inplace=True),
-        nn.Conv2d(32, 64, 5), HalvingPool(), nn.ReLU(inplace=True),
+        nn.Conv2d(shape[0], 32, 5), nn.MaxPool2d(2), nn.ReLU(inplace=True),
+        nn.Conv2d(32, 64, 5), nn.MaxPool2d(2), nn.ReLU(inplace=True),
         nn.Flatten(), nn.Linear(64 * side * side, width), nn.ReLU(inplace=True),
     ), width  # fmt: skip
 
@@ -52,9 +52,9 @@ def modern_cnn(shape: Shape, sees_polarity: bool = False, sees_brightness: bool 
     return nn.Sequential(
         nn.Identity() if sees_brightness else nn.GroupNorm(1, shape[0], affine=False),
         *convolution(shape[0], 32, shifted=sees_polarity),
-        nn.ReLU(inplace=True) if sees_polarity else Magnitude(), HalvingPool(),
+        nn.ReLU(inplace=True) if sees_polarity else Magnitude(), nn.MaxPool2d(2),
         *convolution(32, 64), nn.ReLU(inplace=True),
-        *convolution(64, 64), HalvingPool(), nn.ReLU(inplace=True),
+        *convolution(64, 64), nn.MaxPool2d(2), nn.ReLU(inplace=True),
         *convolution(64, 128), nn.ReLU(inplace=True),
         *convolution(128, 128), GlobalMax(), nn.ReLU(),
     ), 128  # fmt: skip
@@ -85,8 +85,8 @@ def alexnet(shape: Shape) -> tuple[nn.Module, int]:
 
 def resnet(name: str, shape: Shape) -> tuple[nn.Module, int]:
     network = from_torchvision(name)
-    # As in the CNN, the ReLU moves behind the pooling. Nothing then keeps the largest activation: 0.6 GB at 192 images.
-    network.relu, network.maxpool = nn.Identity(), nn.Sequential(StemPool(), nn.ReLU(inplace=True))
+    # As in the CNN, the ReLU moves behind the pooling.
+    network.relu, network.maxpool = nn.Identity(), nn.Sequential(network.maxpool, nn.ReLU(inplace=True))
     width, network.fc = network.fc.in_features, nn.Identity()
     return network, width
 

@@ -41,10 +41,11 @@ def _private_kb(pid: int) -> int:
 
 def python(*arguments: object) -> Measured:
     """Runs this interpreter in the project's root."""
+    clean = {name: value for name, value in os.environ.items() if name != "THP_MEM_ALLOC_ENABLE"}  # ours set it
     words, private_kb = [sys.executable, *map(str, arguments)], 0
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
         started_at = time.time()
-        process = subprocess.Popen(words, cwd=ROOT, stdout=output, stderr=errors)
+        process = subprocess.Popen(words, cwd=ROOT, env=clean, stdout=output, stderr=errors)
         while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
             private_kb = max(private_kb, _private_kb(process.pid))
             time.sleep(0.02)

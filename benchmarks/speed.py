@@ -1,26 +1,30 @@
-"""Times each job through the public commands, on an idle machine. Uses the GPU if there is one.
+"""Times each job through the public commands, beside the released code's way and the strongest plain one.
 
-python -m benchmarks.speed DATA --baselines FILE [--jobs resnet18 cnn ...] [--csv FILE]
+python -m benchmarks.speed [--data-dir data] [--jobs resnet18 cnn ...] [--csv FILE]
 
-DATA holds pacs/, MNIST/ and digits4/. FILE is the script of reference timings: see docs/speed.md.
+Run it on an idle machine. It uses the GPU if there is one, and downloads PACS and MNIST if they are missing.
 """
 
+import shutil
 import tempfile
 from collections.abc import Iterator
-from functools import partial
-from itertools import islice
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from PIL import Image, ImageOps
+
 from benchmarks.measure import Measured, python
-from domaingen.__main__ import COMMANDS as COMMANDS
-from domaingen.cli import command_parser
-from domaingen.reports.tables import as_text
-from domaingen.storage import write_csv
+from domaingen.cli import add_options, command_parser
+from domaingen.options import Options
+from domaingen.storage import read_table, write_csv
 
 Row = dict[str, Any]
+JOBS = ("resnet18", "resnet50", "cnn", "disent", "svm", "adaboost", "predict", "vit", "check", "sweep", "choosing")
+COLUMNS = ("seconds", "released", "plain", "times_released", "times_plain", "gb")
 PACS_SOURCES = ("--dataset", "pacs", "--target", "none", "--sources", "art_painting", "cartoon", "sketch")
-DIGITS = ("--dataset", "digits4", "--target", "mnist_m")
+DEEPALL = ("train_baselines.py", "--method", "deepall")
+VITS = {"DINOv2-S": ("vit_small_patch14_dinov2.lvd142m",) * 2, "SigLIP 2": ("siglip2", "vit_base_patch16_siglip_224")}
 
 
 def seconds_per_step(run: Measured) -> float:
@@ -29,183 +33,170 @@ def seconds_per_step(run: Measured) -> float:
     return timing["seconds"]["other_steps"] / (timing["steps"] - 1)
 
 
+def released(*arguments: object) -> Row:
+    return {"released": python("-m", "benchmarks.released", *arguments).json()["seconds"]}
+
+
+def plain(*arguments: object) -> Row:
+    """Its own timing where it gives one, and else the whole command's."""
+    measured = python("-m", "benchmarks.plain", *arguments)
+    return {"plain": measured.json().get("seconds", measured.seconds)}
+
+
+def whole(job: str, run: Measured) -> Row:
+    return {"job": job, "seconds": run.seconds, "gb": run.peak_gb}
+
+
 class Bench:
-    def __init__(self, data: Path, baselines: Path | None, scratch: Path, brief: bool) -> None:
-        self.data, self.baselines, self.scratch, self.brief = data, baselines, scratch, brief
-        self.machine = python("-m", "benchmarks.reference", "peak").json()
-        self.on_gpu = self.machine["device"] == "cuda"
+    def __init__(self, data: Path, scratch: Path) -> None:
+        self.data, self.scratch = data, scratch
+        self.on_gpu = python("-c", "import torch; print(int(torch.cuda.is_available()))").json()
 
-    def train(self, script: str, *flags: object, cache: str = "cache") -> Measured:
-        out = tempfile.mkdtemp(dir=self.scratch)
-        return python(script, *flags, "--data-dir", self.data, "--out", out, "--cache-dir", self.scratch / cache)
+    def downloaded(self, name: str) -> Path:
+        return Path(
+            python("datasets.py", "download", name, "--data-dir", self.data).output.partition(" is in ")[2][:-1]
+        )
 
-    def baseline(self, job: str, *flags: object) -> Row:
-        if not self.baselines:
-            return {}
-        measured = python(self.baselines, job, self.data, *flags)
-        seconds = next(value for name, value in measured.json().items() if name.startswith("seconds"))
-        return {"against": seconds, "against_gb": measured.peak_gb}
+    @cached_property
+    def pacs(self) -> Path:
+        return next(self.downloaded("pacs").rglob("art_painting")).parent
 
-    def share_of_peak(self, run: Measured, seconds: float, trained: int, evaluated: int = 0) -> Row:
-        if self.brief:
-            return {}
-        cost = python("-m", "benchmarks.reference", "flops", run.folder / "best.pt").json()
-        gflops = (trained * cost["training"] + evaluated * cost["forward"]) / seconds
-        return {"share_of_peak": gflops / self.machine["gflops"]}
+    @cached_property
+    def digits(self) -> Path:
+        """Digits-DG's layout and size, from MNIST in four colour schemes."""
+        raw, root = self.downloaded("rotated_mnist"), self.scratch / "digits"
+        pixels, labels = ((raw / f"train-{name}-ubyte").read_bytes() for name in ("images-idx3", "labels-idx1"))
+        for i, label in enumerate(labels[8 : 8 + 24_000]):
+            folder = root / "abcd"[i % 4] / ("train" if i // 4 % 5 else "val") / str(label)
+            folder.mkdir(parents=True, exist_ok=True)
+            digit = Image.frombytes("L", (28, 28), pixels[16 + 784 * i : 800 + 784 * i]).resize((32, 32))
+            ImageOps.colorize(digit, ("black", "navy", "maroon", "teal")[i % 4], "white").save(folder / f"{i}.jpg")
+        return root
 
-    def overheads(self, name: str, run: Measured) -> Iterator[Row]:
-        timing = run.read("timing.json")
-        seconds = timing["seconds"]
-        yield {
-            "job": f"{name}: start to first step",
-            "seconds": timing["started_at"] - run.started_at + seconds["set_up"],
-        }
-        yield {"job": f"{name}: one checkpoint", "seconds": seconds["checkpoints"] / timing["saves"]}
+    def photos(self, per_class: int) -> Path:
+        """Some of PACS's photo domain, as class folders."""
+        root = self.scratch / f"photos{per_class}"
+        for folder in (self.pacs / "photo").iterdir():
+            (root / folder.name).mkdir(parents=True, exist_ok=True)
+            for path in sorted(folder.iterdir())[:per_class]:
+                shutil.copy(path, root / folder.name)
+        return root
+
+    def train(self, *words: object, cache: str = "cache", out: str = "") -> Measured:
+        folder = self.scratch / out if out else tempfile.mkdtemp(dir=self.scratch)
+        return python(*words, "--data-dir", self.data, "--out", folder, "--cache-dir", self.scratch / cache)
 
     def resnet(self, backbone: str) -> Iterator[Row]:
-        slow = backbone == "resnet50" and not self.on_gpu
-        steps = (200 if backbone == "resnet50" else 400) if self.on_gpu else 3 if slow else 4
-        steps *= 3 if self.machine["dtype"] == "torch.bfloat16" and not self.on_gpu else 1  # they are that much shorter
-        flags = (*PACS_SOURCES, "--backbone", backbone, "--steps", steps, "--weights", "none")  # as the baseline's
-        er = self.train("train_er.py", *flags)
-        ours = {"seconds": seconds_per_step(er), "gb": er.peak_gb}
-        reference = partial(self.baseline, "er-resnet", "--backbone", backbone, *(["--repeats", 1] if slow else []))
-        yield {"job": f"{backbone}: ER step", **ours, **reference(), **self.share_of_peak(er, ours["seconds"], 192)}
-        deepall = self.train("train_baselines.py", "--method", "deepall", *flags)
-        yield {"job": f"{backbone}: ER step, against one pass", **ours, **reference("--backbone-passes", 1)}
-        yield {"job": f"{backbone}: ER step, against our DeepAll", **ours, "against": seconds_per_step(deepall)}
-        validation = er.read("timing.json")["seconds"]["validation"]
-        yield {"job": f"{backbone}: validation, {er.read('result.json')['n_val']} images", "seconds": validation}
-        yield from self.overheads(backbone, er)
+        length = ("--steps", 300) if self.on_gpu else ("--steps", 3, "--max-images", 200)
+        run = self.train("train_er.py", *PACS_SOURCES, "--backbone", backbone, "--weights", "none", *length)
+        row = {"job": f"ER step, {backbone}", "seconds": seconds_per_step(run), "gb": run.peak_gb}
+        row |= released("er-resnet", self.pacs, "--backbone", backbone, "--repeats", 100 if self.on_gpu else 1)
+        yield row | plain("er_resnet", self.pacs, backbone)
 
     def cnn(self) -> Iterator[Row]:
-        run = self.train(
-            "train_er.py", "--dataset", "rotated_mnist", "--target", 0, "--steps", 3000 if self.on_gpu else 400
-        )
-        seconds = seconds_per_step(run)
-        share = self.share_of_peak(run, seconds, 160)
-        yield {
-            "job": "cnn: ER step",
-            "seconds": seconds,
-            "gb": run.peak_gb,
-            **self.baseline("er-cnn"),
-            **share,
-        }
-        yield from self.overheads("cnn", run)
+        flags = ("--dataset", "rotated_mnist", "--target", 0, "--backbone", "cnn")
+        run = self.train("train_er.py", *flags, "--steps", 3000 if self.on_gpu else 300)
+        row = {"job": "ER step, cnn", "seconds": seconds_per_step(run), "gb": run.peak_gb}
+        yield row | released("er-cnn", self.data, "--repeats", 100) | plain("er_cnn", self.data)
 
     def disent(self) -> Iterator[Row]:
-        epochs = 200 if self.on_gpu else 20
-        run = self.train("train_disent.py", *DIGITS, "--epochs", epochs)
-        spent, result = run.read("timing.json")["seconds"], run.read("result.json")
-        seconds = (
-            seconds_per_step(run) * run.read("timing.json")["steps"] + spent["validation"] + spent["checkpoints"]
-        ) / epochs
-        share = self.share_of_peak(run, seconds, result["n_train"], result["n_val"])
-        yield {
-            "job": "disent: epoch",
-            "seconds": seconds,
-            "gb": run.peak_gb,
-            **self.baseline("disent"),
-            **share,
-        }
-        yield from self.overheads("disent", run)
+        epochs = 200 if self.on_gpu else 10
+        run = self.train("train_disent.py", "--dataset", self.digits, "--target", "d", "--epochs", epochs)
+        timing = run.read("timing.json")
+        spent = seconds_per_step(run) * timing["steps"] + sum(map(timing["seconds"].get, ("validation", "checkpoints")))
+        row = {"job": "DisEnt epoch", "seconds": spent / epochs, "gb": run.peak_gb}
+        yield row | released("disent", self.digits, "--repeats", 6) | plain("disent", self.digits)
 
     def svm(self) -> Iterator[Row]:
-        reference = self.baseline("svm")  # its time leaves out start-up and decoding; ours does not
-        for state in ("cold", "warm"):
-            run = self.train("train_baselines.py", "--method", "svm", *DIGITS, cache="svm")
-            yield {"job": f"svm: whole command, {state} cache", "seconds": run.seconds, "gb": run.peak_gb, **reference}
+        run = self.train(
+            "train_baselines.py", "--method", "svm", "--dataset", self.digits, "--target", "d", cache="svm"
+        )
+        stock = released("svm", self.digits)  # its time leaves out start-up and decoding; ours does not
+        yield whole("SVM", run) | stock | {"plain": stock["released"]}
 
     def adaboost(self) -> Iterator[Row]:
-        sources = (self.data / "digits4" / domain / "train" for domain in ("mnist", "rendered", "usps"))
-        yield {"job": "adaboost: one stage", **python("-m", "benchmarks.reference", "boosting", 2, *sources).json()}
+        times = python(
+            "-m", "benchmarks.plain", "boosting", 2, *(self.digits / name / "train" for name in "abc")
+        ).json()
+        yield {
+            "job": "AdaBoost stage",
+            "seconds": times["ours"],
+            "released": times["seconds"],
+            "plain": times["seconds"],
+        }
 
-    def grids(self) -> Iterator[Row]:
-        demo = ("--dataset", "demo", "--target", "ink")
-        for method, data in (("svm", demo), ("rf", demo), ("adaboost", demo), ("rf", DIGITS)):
-            run = self.train("train_baselines.py", "--method", method, "--grid", *data)
-            yield {"job": f"{method}: grid on {data[1]}", "seconds": run.seconds, "gb": run.peak_gb}
+    def predicting(self, title: str, images: Path, stock: Row, *flags: object) -> Row:
+        brief = ("--dataset", self.photos(2), "--target", "none", "--recipe", "paper", "--steps", 1, "--batch-size", 2)
+        run = python("predict.py", self.train(*DEEPALL, *brief, *flags).folder, images)
+        return whole(f"predict.py, {title}, {len(run.output.splitlines()) - 1:,} images", run) | stock
 
     def predict(self) -> Iterator[Row]:
-        photos = (*PACS_SOURCES[:5], "photo"), self.data / "pacs/images/sketch"
-        for backbone, (flags, images) in {"resnet18": photos, "cnn": (DIGITS, self.data / "digits4")}.items():
-            brief = ("--recipe", "paper", "--steps", 1, "--batch-size", 2)
-            run = self.train("train_baselines.py", "--method", "deepall", *flags, *brief)
-            ours, plain = (
-                python("predict.py", run.folder, images),
-                python("-m", "benchmarks.reference", "predict", backbone, images),
-            )
-            job = f"predict: {backbone}, {plain.json()['images']} images, whole command"
-            yield {
-                "job": job,
-                "seconds": ours.seconds,
-                "gb": ours.peak_gb,
-                "against": plain.seconds,
-                "against_gb": plain.peak_gb,
-            }
-            one = python("predict.py", run.folder, next(path for path in images.rglob("*") if path.is_file()))
-            yield {"job": f"predict: {backbone}, one image", "seconds": one.seconds, "gb": one.peak_gb}
+        for backbone, images in (("cnn", self.photos(1)), ("cnn", self.digits), ("resnet18", self.photos(100))):
+            yield self.predicting(backbone, images, plain("predict", backbone, images), "--backbone", backbone)
 
-    def commands(self) -> Iterator[Row]:
-        yield {
-            "job": "--help, the slowest command",
-            "seconds": max(python(f"{name}.py", "--help").seconds for name in COMMANDS),
-        }
-        for name in ("pacs", "digits4"):
-            check = (
-                "datasets.py",
-                "check",
-                name,
-                "--data-dir",
-                self.data,
-                "--out",
-                self.scratch,
-                "--cache-dir",
-                self.scratch / "check",
-            )
+    def vit(self) -> Iterator[Row]:
+        for title, (ours, theirs) in VITS.items():
+            images = self.photos(200 if self.on_gpu else 40 if title == "DINOv2-S" else 18)
+            stock = plain("predict", theirs, images)
+            yield self.predicting(title, images, stock, "--frozen", "--backbone", ours)
+            if not self.on_gpu:
+                yield self.predicting(
+                    f"{title} in int8", images, stock, "--frozen", "--backbone", ours, "--precision", "int8"
+                )
+
+    def check(self) -> Iterator[Row]:
+        for name, folder in (("PACS", self.pacs), ("24,000 small images", self.digits)):
+            stock = plain("check", folder)
             for state in ("cold", "warm"):
-                yield {"job": f"check {name}: {state} cache", "seconds": python(*check).seconds}
-        runs = [
-            ("--dataset", "demo", "--target", target, "--seed", seed)
-            for target in ("chalk", "ink")
-            for seed in range(6)
-        ]
-        singly = sum(self.train("train_baselines.py", "--method", "mlp", *flags).seconds for flags in runs)
-        swept = self.train("sweep.py", "demo", "--methods", "mlp", "--targets", "chalk", "ink", "--seeds", *range(6))
-        yield {
-            "job": "sweep: 12 small runs and their report, against 12 commands",
-            "seconds": swept.seconds,
-            "against": singly,
-        }
+                yield (
+                    whole(f"check, {name}, {state} cache", self.train("datasets.py", "check", folder, cache="check"))
+                    | stock
+                )
+
+    def sweep(self) -> Iterator[Row]:
+        """The plain way is a shell loop over the same commands."""
+        flags = ("demo", "--methods", "mlp", "--targets", "chalk", "ink", "--seeds", 0, 1, 2, 3)
+        commands = [line.split()[1:] for line in python("sweep.py", *flags, "--dry-run").output.splitlines()]
+        looped = sum(self.train(*words).seconds for words in commands)
+        yield whole("sweep, 8 small runs and their report", self.train("sweep.py", *flags)) | {"plain": looped}
+        yield whole(
+            "report.py, results/runs.csv", python("report.py", "results/runs.csv", "--out", self.scratch / "report")
+        )
+
+    def choosing(self) -> Iterator[Row]:
+        """The plain way starts a command for each trial."""
+        demo = ("--dataset", "demo", "--target", "ink", "--steps", 40)
+        for title, flags in (
+            ("search", ("--search", "--trials", 4)),
+            ("auto", ("--recipe", "auto", "--weights", "none")),
+        ):
+            run = self.train("train_er.py", *demo, *flags, out=title)
+            trials = len(list((self.scratch / title).glob("trials/*/result.json")))
+            yield whole(f"{title} on demo, {trials} trials", run) | {
+                "plain": (trials + 1) * self.train("train_er.py", *demo).seconds
+            }
 
 
 def main() -> None:
-    names = ("resnet18", "resnet50", "cnn", "disent", "svm", "adaboost", "predict", "grids", "commands")
     parser = command_parser(__doc__)
-    parser.add_argument("data", type=Path)
-    parser.add_argument("--baselines", type=Path, help="without it, only this project's side is timed")
-    parser.add_argument("--jobs", nargs="+", choices=names, default=names)
-    parser.add_argument("--brief", action="store_true", help="only the first row of each job")
-    parser.add_argument("--csv", type=Path, help="written after every row")
+    add_options(parser, ["data_dir"], default=Options.data_dir)
+    parser.add_argument("--jobs", nargs="+", choices=JOBS, default=JOBS)
+    parser.add_argument("--csv", type=Path, help="written after every row; other jobs' rows stay")
     arguments = parser.parse_args()
-    columns, rows = ("seconds", "against", "ratio", "gb", "against_gb", "share_of_peak"), []
+    earlier = read_table(arguments.csv, ["job"]) if arguments.csv and arguments.csv.exists() else ()
+    rows = {row["job"]: row for _, row in earlier}
     with tempfile.TemporaryDirectory() as scratch:
-        bench = Bench(
-            arguments.data.resolve(),
-            arguments.baselines and arguments.baselines.resolve(),
-            Path(scratch),
-            arguments.brief,
-        )
-        print("{device}, {dtype}: matrix products peak at {gflops:.0f} GFLOPS".format(**bench.machine), flush=True)
+        bench = Bench(arguments.data_dir.resolve(), Path(scratch))
         for name in arguments.jobs:
-            measured = bench.resnet(name) if name.startswith("resnet") else getattr(bench, name)()
-            for row in islice(measured, 1 if arguments.brief else None):
-                row |= {"ratio": row["against"] / row["seconds"]} if "against" in row else {}
-                rows.append({"job": row["job"], **{key: f"{row[key]:.3g}" if key in row else "" for key in columns}})
-                print(", ".join(f"{key} {value}" for key, value in rows[-1].items() if value), flush=True)
+            for row in bench.resnet(name) if name.startswith("resnet") else getattr(bench, name)():
+                row |= {f"times_{way}": row[way] / row["seconds"] for way in ("released", "plain") if way in row}
+                rows[row["job"]] = {
+                    "job": row["job"],
+                    **{key: f"{row[key]:.3g}" if key in row else "" for key in COLUMNS},
+                }
+                print(", ".join(f"{key} {value}" for key, value in rows[row["job"]].items() if value), flush=True)
                 if arguments.csv:
-                    write_csv(arguments.csv, rows)
-    print("\n" + as_text([["job", *columns], *(list(row.values()) for row in rows)]))
+                    write_csv(arguments.csv, rows.values())
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from domaingen.errors import UserError, explain
 from domaingen.networks.int8 import Int8Linear, has_int8
 from domaingen.training.loop import Trainer
 from domaingen.training.pacing import Clock
+from models import BACKBONES
 
 
 @pytest.mark.parametrize(("card", "fits"), [((7, 0), False), ((6, 1), False), ((8, 9), True), ((13, 0), True)])
@@ -72,3 +73,13 @@ def test_int8_is_close_and_does_not_depend_on_the_batch():
     rounded = Int8Linear(layer)
     assert ((rounded(x) - layer(x)).norm(dim=2) / layer(x).norm(dim=2)).max() < 0.02
     assert torch.equal(rounded(x)[:1], rounded(x[:1]))
+
+
+@pytest.mark.parametrize(("backbone", "card_gb"), [("resnet18", 8), ("resnet50", 16)])
+def test_the_pacs_presets_activations_fill_little_over_half_of_a_small_card(backbone, card_gb):
+    """Counted in half precision, for 192 images. The rest is for weights, gradients, images and workspace."""
+    network, saved = BACKBONES[backbone].build((3, 224, 224))[0].half().to("meta"), {}
+    with torch.autograd.graph.saved_tensors_hooks(lambda it: saved.setdefault(id(it), it), lambda it: it):
+        network(torch.empty(192, 3, 224, 224, dtype=torch.half, device="meta"))
+    gb = sum(tensor.nbytes for tensor in saved.values()) / 1e9
+    assert 1 < gb < 0.6 * card_gb
