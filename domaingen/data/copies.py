@@ -18,7 +18,8 @@ def similar_pairs(thumbnails: np.ndarray, among: np.ndarray) -> np.ndarray:
     from scipy.spatial import KDTree  # slow to import
 
     def coarse(images: np.ndarray) -> np.ndarray:  # 16 greys, whose distance is at most 4 times the one below
-        return images.reshape(-1, 4, 2, 4, 2, 3).mean((2, 4, 5), dtype=np.float32).reshape(-1, 16)
+        greys = images.reshape(-1, 4, 2, 4, 2, 3).mean((2, 4, 5), dtype=np.float32).reshape(-1, 16)
+        return greys + 1  # training flushes denormals, and SciPy's tree then recurses for ever on a split at 0
 
     tree, pairs = KDTree(coarse(among)), [np.empty((0, 2), int)]
     for start in range(0, len(thumbnails), 2048):

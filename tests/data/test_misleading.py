@@ -5,12 +5,14 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
 from helpers import noise, paths_in, pictures, same_weights, write_folder, write_made
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageCms
 
 from datasets import OWN
+from domaingen.data.copies import similar_pairs
 from domaingen.data.domains import Dataset, Domain
 from domaingen.data.images import Reading, decode_all
 from domaingen.data.splits import draw_validation, given_parts
@@ -165,3 +167,12 @@ def test_guessing_is_said_in_the_last_lines_and_in_the_table(train, tmp_path, cl
     assert "than guessing" in train(write_made(tmp_path / "noise", "abc", noise, 30)).summary()
     assert "than guessing" in report([tmp_path / "runs"], tmp_path / "report", figures=False)
     assert "than guessing" not in train(clean, steps=60).summary()
+
+
+def test_black_backgrounds_can_be_compared_once_training_has_flushed_denormals():
+    thumbnails = np.random.default_rng(0).integers(256, size=(500, 8, 8, 3), dtype=np.uint8)
+    thumbnails *= (np.random.default_rng(1).random((500, 4, 4, 1)) < 0.2).repeat(2, 1).repeat(2, 2)
+    thumbnails[:, 2:4, 2:4] |= 64
+    torch.set_flush_denormal(True)
+    pairs = similar_pairs(thumbnails, thumbnails)
+    assert len(pairs) and np.array_equal(thumbnails[pairs[:, 0]], thumbnails[pairs[:, 1]])
