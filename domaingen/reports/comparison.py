@@ -13,7 +13,7 @@ from domaingen.reports.published import TABLES, published_scores
 from domaingen.reports.records import Record
 
 MISSING, GUESSING = "missing", " no better than guessing"
-WORST_CLASSES = 8  # in the table of recalls
+RECALL_ROWS = 24  # shared among the methods, each with its worst classes
 
 Scores = dict[tuple[str, int], float]  # by target and seed
 
@@ -103,13 +103,13 @@ class Comparison:
         return [theirs, gaps]
 
     def recalls(self) -> list[list[str]]:
-        grid = [self.header("method: class")]
+        grid, at_most = [self.header("method: class")], max(2, RECALL_ROWS // max(1, len(self.settings)))
         for setting in self.settings:
             by_class: dict[str, Scores] = defaultdict(dict)
             for record in setting.records:
                 for name, recall in (record.get("test_recall") or {}).items():
                     by_class[name][record["target"], record["seed"]] = recall
-            for name in sorted(by_class, key=lambda name: mean(by_class[name].values()))[:WORST_CLASSES]:
+            for name in sorted(by_class, key=lambda name: mean(by_class[name].values()))[:at_most]:
                 grid.append([f"{setting.label}: {name}", *self.cells(setting, by_class[name], mean_and_spread)])
         return grid
 

@@ -10,6 +10,7 @@ from domaingen.data.splits import Split
 
 Scores = dict[str, Any]
 CALIBRATION_BINS = 15
+UNEVEN = 1.9  # the largest class, over the smallest: about twice
 
 
 def percent_correct(predicted: np.ndarray, labels: np.ndarray) -> float:
@@ -29,7 +30,7 @@ def balanced_accuracy(predicted: np.ndarray, labels: np.ndarray) -> float:
 def are_uneven(labels: np.ndarray) -> bool:
     """Enough for balanced accuracy to be worth showing."""
     counts = np.unique(labels, return_counts=True)[1]
-    return bool(len(counts) and counts.max() > 1.1 * counts.min())
+    return bool(len(counts) and counts.max() >= UNEVEN * counts.min())
 
 
 def could_be_guessing(predicted: np.ndarray, labels: np.ndarray) -> bool:
