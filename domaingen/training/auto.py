@@ -125,10 +125,11 @@ class Auto:
                 options = self.options(candidate.flags)
             except UserError:
                 return False
-            is_new = options not in seen
-            seen.add(options)
             as_meant = options.frozen == candidate.flags.get("frozen", False)
-            return is_new and as_meant and (options.weights != "none") == is_pretrained
+            if options in seen or not as_meant or (options.weights != "none") != is_pretrained:
+                return False
+            seen.add(options)
+            return True
 
         def bound(candidate: Candidate) -> Candidate:
             free = {name: value for name, value in candidate.flags.items() if name not in given}

@@ -10,7 +10,6 @@ from domaingen.data.splits import Split
 
 Scores = dict[str, Any]
 CALIBRATION_BINS = 15
-UNEVEN = 1.9  # the largest class, over the smallest: about twice
 
 
 def percent_correct(predicted: np.ndarray, labels: np.ndarray) -> float:
@@ -28,9 +27,9 @@ def balanced_accuracy(predicted: np.ndarray, labels: np.ndarray) -> float:
 
 
 def are_uneven(labels: np.ndarray) -> bool:
-    """Enough for balanced accuracy to be worth showing."""
+    """Enough for balanced accuracy to be worth showing: a class is rare, or a tenth of the images are in excess."""
     counts = np.unique(labels, return_counts=True)[1]
-    return bool(len(counts) and counts.max() >= UNEVEN * counts.min())
+    return bool(counts.max() >= 3 * counts.min() or (counts - counts.mean()).clip(0).sum() >= 0.1 * len(labels))
 
 
 def could_be_guessing(predicted: np.ndarray, labels: np.ndarray) -> bool:

@@ -132,3 +132,22 @@ def test_auto_works_without_a_validation_set(train, tmp_path, image_text, per_cl
     root = write_made(tmp_path / "task", COLOURS, tinted, per_class)
     result = train(root, "deepall", recipe="auto", frozen=True, **flags).result()
     assert (result["n_val"], result["test_acc"]) == (0, 100)
+
+
+def test_auto_looks_closer_when_downscaling_hides_the_classes(train, tmp_path):
+    def stripes(label, rng):
+        lines = np.indices((64, 64))[label] % 2 - 0.5
+        return (rng.uniform(90, 160) + 80 * lines + rng.normal(0, 25, (64, 64)))[..., None].repeat(3, 2)
+
+    root = write_made(tmp_path / "task", "ab", stripes, 30, DOMAINS[:2])
+    run = train(root, "deepall", recipe="auto", weights="none", steps=20)
+    assert (run.options.image_size, run.result()["test_acc"]) == (64, 100)
+
+
+@pytest.mark.parametrize("method", ["er", "disent_finetune"])
+def test_auto_fine_tunes_where_the_flags_leave_nothing_else(train, tmp_path, image_text, method):
+    root = write_made(tmp_path / "task", COLOURS, tinted)
+    run = train(root, method, recipe="auto", frozen=False, backbone="siglip2", head_steps=30, steps=60, lr=0.01)
+    assert (run.options.frozen, run.options.backbone) == (False, "siglip2")
+    assert "with flips" in run.result()["why"][0] and "on unchanged images" in run.result()["why"][0]
+    assert run.result()["test_acc"] > 90
