@@ -107,6 +107,10 @@ def from_cell(text: str) -> str:
     return text[1:] if as_cell(text[1:]) == text else text
 
 
+def column_name(title: str) -> str:
+    return " ".join(title.split()).casefold()
+
+
 def read_table(path: Path, wanted: Collection[str]) -> Iterator[tuple[int, dict[str, str]]]:
     """Each row of a CSV file with its line, by column names in lower case, however a spreadsheet saved it.
 
@@ -119,7 +123,7 @@ def read_table(path: Path, wanted: Collection[str]) -> Iterator[tuple[int, dict[
 
     def names(at: int, delimiter: str) -> list[str]:
         cells = next(csv.reader(lines[at : at + 1], delimiter=delimiter, skipinitialspace=True), [])
-        return [" ".join(cell.split()).casefold() for cell in cells]
+        return list(map(column_name, cells))
 
     csv.field_size_limit(2**31 - 1)
     start, delimiter = max(

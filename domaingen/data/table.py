@@ -12,7 +12,7 @@ from pathlib import Path
 from domaingen.data.folders import ImageFile, fold, normal, split_named
 from domaingen.errors import UserError
 from domaingen.options import COLUMNS, Flags, Options, flag
-from domaingen.storage import read_table
+from domaingen.storage import column_name, read_table
 
 NO_VALUE = ("", "nan", "n/a", "#n/a", "null", "?", "-")
 # Only for suggesting a command: what other tools call these columns.
@@ -36,7 +36,7 @@ def _rows(
     table: Path, flags: Flags, needed: tuple[str, ...]
 ) -> tuple[dict[str, str], list[tuple[int, dict[str, str]]]]:
     """The title of each of COLUMNS, and the rows with their lines. A column that a flag names is needed too."""
-    column = {name: " ".join(flags.get(name, getattr(Options, name)).split()).casefold() for name in COLUMNS}
+    column = {name: column_name(flags.get(name, getattr(Options, name))) for name in COLUMNS}
     rows = list(read_table(table, column.values()))
     if not rows:
         raise UserError(f"{table} has no rows. Expected the columns path, label and domain, and a row for each image.")

@@ -132,14 +132,12 @@ def prepare_run(flags: Flags, dataset: Dataset, find_backbone: FindBackbone) -> 
     method.refuse(dataset, options, sources)
     task = load_task(dataset, options, sources)
     counts = np.bincount(np.concatenate([split.labels for split in task.sources.train]))
-    options = replace(options, balance=options.balance and bool(np.ptp(counts)))  # equal classes need none
+    counts_differ = bool(np.ptp(counts))
+    options = replace(options, balance=options.balance and counts_differ)  # equal classes need none
     config = config_of(options, dataset.name)
-
-    def preset(*names: str) -> dict[str, Any]:
-        given = {name: config[name] for name in names if name in config} | {"dataset": options.dataset}
-        return settings_of(resolve(method, given, dataset.benchmark, dataset.side_of(sources), find_backbone))
-
-    usual = preset(*CHOOSE_THE_PRESET) | {"balance": dataset.benchmark.is_own and bool(np.ptp(counts))}
+    choosers = {name: config[name] for name in CHOOSE_THE_PRESET if name in config} | {"dataset": options.dataset}
+    preset = resolve(method, choosers, dataset.benchmark, dataset.side_of(sources), find_backbone)
+    usual = settings_of(replace(preset, balance=preset.balance and counts_differ))
     overrides = {name: config[name] for name, value in usual.items() if config[name] not in (value, None)}
     asked = choice.get("asked") or as_asked(flags, config)
 
