@@ -15,7 +15,7 @@ from torch.nn.functional import normalize
 
 from domaingen.errors import UserError
 from domaingen.networks.network import Network
-from domaingen.storage import DAMAGED_ARRAYS, atomic_write, digest, exclusive, stamp
+from domaingen.storage import DAMAGED_ARRAYS, atomic_write, digest, exclusive, file_digest, stamp
 
 MODEL, IMAGE_TOWER = "ViT-B-16-SigLIP2", "vit_base_patch16_siglip_224"
 WEIGHTS, TOKENIZER, TOKENS = "open_clip_model.safetensors", "tokenizer.json", 64
@@ -53,27 +53,45 @@ def load_siglip(network: Network, weights: str) -> None:
         raise UserError(f"--weights: {path} is not {MODEL}'s {WEIGHTS}: {error!s:.300}") from error
 
 
+def prompts_for(name: str) -> list[str]:
+    """The texts whose embeddings are averaged for a class. `DenseForest` is read as two words."""
+    words = re.sub("(?<=[a-z])(?=[A-Z])", " ", name)
+    return [prompt.format(words) for prompt in PROMPTS]
+
+
+def tokenize(texts: Sequence[str], vocabulary: str) -> Tensor:
+    """(texts, TOKENS), as open_clip's own tokenizer gives them; that one would need the transformers package."""
+    from open_clip.tokenizer import get_clean_fn
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_file(vocabulary).compile()
+    canonicalize = get_clean_fn("canonicalize")
+    tokens = torch.zeros(len(texts), TOKENS, dtype=torch.int64)
+    for row, text in zip(tokens, texts, strict=True):
+        ids = list(tokenizer.encode(canonicalize(text)).ids)
+        if len(ids) > TOKENS:
+            ids = ids[: TOKENS - 1] + ids[-1:]  # the last marks the end
+        row[: len(ids)] = torch.tensor(ids)
+    return tokens
+
+
 @torch.no_grad()
 def describe_classes(names: Sequence[str], weights: str, cache_dir: Path) -> Tensor:
-    """(classes, 768), of length 1."""
+    """The text embedding of each class name: (classes, 768), of length 1."""
     path = _file(WEIGHTS, weights)
-    with exclusive(folder := cache_dir / f"names-{digest([names, PROMPTS, path, stamp(path)])}"):
+    folder = cache_dir / f"names-{digest([names, path, stamp(path), file_digest(Path(__file__))])}"
+    with exclusive(folder):
         with suppress(*DAMAGED_ARRAYS), np.load(folder / "embeddings.npz") as stored:
             return torch.from_numpy(stored["embeddings"])
         import open_clip  # slow to import
-        from tokenizers import Tokenizer
 
-        if not Path(vocabulary := _file(TOKENIZER, weights)).is_file():
+        vocabulary = _file(TOKENIZER, weights)
+        if not Path(vocabulary).is_file():
             raise UserError(f"--anchored needs {vocabulary}. Fetch it from https://huggingface.co/timm/{MODEL}.")
-        tokenizer = Tokenizer.from_file(vocabulary).compile()
+        tokens = tokenize([prompt for name in names for prompt in prompts_for(name)], vocabulary)
         with torch.random.fork_rng([]):
             model = open_clip.create_model(MODEL, pretrained=path).eval()
-        rows = []
-        for name in names:
-            words = " ".join(re.findall(r"[^\W_]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name))).lower()
-            encoded = [list(tokenizer.encode(prompt.format(words)).ids) for prompt in PROMPTS]
-            tokens = torch.tensor([(ids + [0] * TOKENS)[:TOKENS] for ids in encoded])
-            rows.append(model.encode_text(tokens, normalize=True).mean(0))
+        rows = [model.encode_text(prompts, normalize=True).mean(0) for prompts in tokens.split(len(PROMPTS))]
         embeddings = normalize(torch.stack(rows))
         with atomic_write(folder / "embeddings.npz") as file:
             np.savez(file, embeddings=embeddings.numpy())
