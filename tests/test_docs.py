@@ -1,5 +1,6 @@
 """The manual's commands work as printed."""
 
+import json
 import os
 import re
 import subprocess
@@ -10,6 +11,8 @@ import numpy as np
 import pytest
 from helpers import ROOT, pictures, read_csv, write_made
 from PIL import Image
+
+from predict import Predictor
 
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
 
@@ -43,6 +46,21 @@ def test_from_a_spreadsheet_to_an_onnx_prediction(tmp_path):
         done = subprocess.run(words, cwd=tmp_path, env=os.environ | environment, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
     assert done.stdout.strip() == read_csv(tmp_path / "predictions.csv")[0]["label"] == "green"
+
+    # A photo that is stored sideways, and ink on transparency, reach the network as predict.py shows them to it.
+    sideways = Image.Exif()
+    sideways[0x0112] = 6
+    rgba = np.random.default_rng(0).integers(256, size=(24, 40, 4), dtype=np.uint8)
+    rgba[:12, :, 3] = 0
+    Image.fromarray(rgba[..., :3]).save(tmp_path / "turned.jpg", exif=sideways)
+    Image.fromarray(rgba).save(tmp_path / "clear.png")
+    show = 'print(json.dumps(model.run(None, {"images": images})[0][0].tolist()))\n    return'
+    script = code.replace("return", show) + 'label("turned.jpg"), label("clear.png")'
+    printed = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True).stdout
+    (run,) = tmp_path.glob("runs/labels-deepall-none-*")
+    expected = Predictor(run)(tmp_path / "turned.jpg", tmp_path / "clear.png")
+    for line, prediction in zip(printed.splitlines()[-2:], expected, strict=True):
+        np.testing.assert_allclose(np.log(json.loads(line)), np.log(prediction.probabilities), atol=0.05)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
