@@ -1,21 +1,21 @@
 """The benchmarks, and users' folders and tables, as named domains.
 
-python datasets.py check DATASET    counts, class gaps, unreadable files, duplicates, a contact sheet
+python datasets.py check DATASET    counts, class gaps, unreadable files, leaks, a contact sheet
 python datasets.py download NAME    fetch a benchmark into --data-dir
 
 Benchmarks: demo, digits_dg, rotated_mnist, rotated_cifar10, pacs, vlcs, vlcs_decaf
 """
 
 from domaingen.cli import add_options, command_parser
-from domaingen.options import COLUMNS, Options
+from domaingen.options import CHECK_OPTIONS, Options
 
 if __name__ == "__main__":  # ahead of the slow imports, so that --help answers at once
     parser = command_parser(__doc__)
     parser.add_argument("action", choices=("check", "download"))
     parser.add_argument("dataset", help="a benchmark, a folder or a .csv table")
     parser.add_argument("--url", help="download: a zip or tar archive to use instead of the usual links")
-    for place in ("data_dir", "cache_dir", "out", *COLUMNS):
-        add_options(parser, [place], default=getattr(Options, place))
+    for name in CHECK_OPTIONS:
+        add_options(parser, [name], default=getattr(Options, name))
     arguments = parser.parse_args()
 
 import hashlib
@@ -27,14 +27,14 @@ import numpy as np
 from domaingen.data.cache import cached
 from domaingen.data.domains import OWN_COPY, Benchmark, Dataset, hash_rows, image_folder, in_memory, of_files
 from domaingen.data.downloads import Download, drive, fetch, open_torchvision
-from domaingen.data.folders import TABLE_SUFFIXES, fold, normal
+from domaingen.data.folders import fold, is_table, normal
 from domaingen.data.images import Decoded, Reading, typical_side
 from domaingen.data.layout import scan
 from domaingen.data.synthetic import ANGLES, DEMO_DOMAINS, DEMO_SIDE, demo_domains, rotated_domains
 from domaingen.data.table import read_images
 from domaingen.errors import UserError, clear_errors
 from domaingen.options import Flags
-from domaingen.storage import digest, file_digest
+from domaingen.storage import column_name, digest, file_digest
 
 DECAF_FILES = ("Caltech101", "LabelMe", "SUN09", "VOC2007")
 MNIST_PER_CLASS, CIFAR_PER_CLASS = 100, 500
@@ -159,15 +159,19 @@ def open_dataset(flags: Flags) -> Dataset:
     name, data_dir, seed = flags["dataset"], flags.get("data_dir", Options.data_dir), flags.get("seed", Options.seed)
     if benchmark := BENCHMARKS.get(name):
         return benchmark.read(benchmark, fetched(benchmark, data_dir), seed)
+    per_domain = flags.get("groups_per_domain", False)
     given = name.removeprefix("rotated:")
     path = next((path for path in (Path(given).expanduser(), data_dir / given) if given and path.exists()), Path("?"))
-    if given == name and path.suffix.lower()[1:] in TABLE_SUFFIXES and path.is_file():
-        return of_files(own_images(path.stem), read_images(path, flags), path)
+    if given == name and is_table(path) and path.is_file():
+        dataset = of_files(own_images(path.stem), read_images(path, flags), path)
+        return dataset.with_groups(column_name(flags.get("group_column", Options.group_column)), per_domain)
     if not path.is_dir():
-        raise UserError(f"--dataset: '{given}' is not a folder, a .csv table, or one of: {', '.join(BENCHMARKS)}")
+        raise UserError(
+            f"--dataset: '{given}' is not a folder, a .csv or .jsonl table, or one of: {', '.join(BENCHMARKS)}"
+        )
     title = normal(path.resolve().name)
     benchmark = own_images(title) if given == name else replace(ROTATED, name=f"rotated_{title}")
-    return benchmark.read(benchmark, path, seed)
+    return benchmark.read(benchmark, path, seed).with_groups("subfolders", per_domain)
 
 
 def own_images(title: str) -> Benchmark:
@@ -198,4 +202,4 @@ if __name__ == "__main__":
         else:
             from domaingen.reports.inspection import check  # slow to import
 
-            check(open_dataset(vars(arguments)), arguments.cache_dir, arguments.out)
+            check(open_dataset(vars(arguments)), Options(**{name: getattr(arguments, name) for name in CHECK_OPTIONS}))

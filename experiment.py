@@ -10,7 +10,7 @@ from datasets import open_dataset
 from domaingen.data.domains import Dataset
 from domaingen.errors import UserError, clear_errors, note
 from domaingen.networks.saving import Weights, read_checkpoint
-from domaingen.options import COLUMNS, Flags, Options
+from domaingen.options import LISTING, Flags, Options
 from domaingen.sweeps.local import GIB_PER_SMALL_RUN, GIB_PER_SVM, WHOLE_DEVICE, Workers, attempt
 from domaingen.training.algorithm import METHODS, find_method
 from domaingen.training.choosing import choose_job
@@ -25,7 +25,7 @@ from domaingen.training.store import has_its_checkpoint
 from models import BACKBONES, find_backbone
 
 QUICKER_THAN_A_WORKER = 4  # trials on frozen features
-SAME_LISTING = ("dataset", "data_dir", *COLUMNS)
+SAME_LISTING = ("dataset", "data_dir", *LISTING)
 SAME_FEATURES = ("target", "sources", "backbone", "weights", "image_size", "interpolation", "pad", "max_images")
 
 

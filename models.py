@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from domaingen.data import viewing
 from domaingen.networks.layers import Adapter, GlobalMax, Magnitude, StackedLinear
 from domaingen.networks.network import Backbone, Network, Shape
 from domaingen.networks.pretrained import load_torchvision
@@ -191,7 +192,7 @@ class Spec:
     adapter: int = 0  # in place of a neck: the width of a layer that corrects the backbone's output
     interpolation: str = "bilinear"  # these three say how files are read: see domaingen/data/images.py
     pad: bool = False
-    as_declared: bool = False
+    viewer: int = viewing.PLAIN
     temperature: float = 1.0  # divides the logits, so that confidence matches accuracy
 
 
@@ -220,7 +221,7 @@ def classifier_for(options: Options, problem: Problem, **layers: Any) -> Classif
     mean, std = (backbone.mean, backbone.std) if len(problem.input_shape) == 3 else ((0.0,), (1.0,))
     spec = Spec(
         problem.classes, problem.input_shape, options.image_size, mean, std, backbone.name,
-        interpolation=options.interpolation, pad=options.pad, as_declared=problem.as_declared,
+        interpolation=options.interpolation, pad=options.pad, viewer=problem.viewer,
     )  # fmt: skip
     shares = None
     if options.frozen:

@@ -31,9 +31,10 @@ import csv
 import os
 import sys
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import cache
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
@@ -42,8 +43,9 @@ from PIL import Image
 
 from checkpoints import checkpoint_of, load_network
 from domaingen.data.arrays import pictures_in
-from domaingen.data.folders import TABLE_SUFFIXES, ImageFile, fold, walk
-from domaingen.data.images import Picture, decode_in_chunks
+from domaingen.data.domains import evenly
+from domaingen.data.folders import ImageFile, fold, is_table, walk
+from domaingen.data.images import TOO_FEW_BITS, Facts, Picture, Reading, decode_all, decode_in_chunks, use_too_few_bits
 from domaingen.data.layout import scan
 from domaingen.data.table import listed_paths, read_images
 from domaingen.errors import UserError, clear_errors, note
@@ -83,7 +85,8 @@ class Predictor:
     def __call__(self, *inputs: Any) -> list[Prediction]:
         """For files, folders, PIL images, arrays, tensors, bytes, and lists of those.
 
-        An unreadable image raises; `stream` reports it and goes on.
+        Arrays are RGB; OpenCV's are BGR, so give `image[..., ::-1]`. An unreadable image raises;
+        `stream` reports it and goes on.
         """
         predictions = []
         for item in self.stream(list(each_picture(inputs))):
@@ -92,21 +95,61 @@ class Predictor:
             predictions.append(item)
         return predictions
 
-    def stream(self, paths: Sequence[Picture], batch_size: int | None = None) -> Iterator[Prediction | Unreadable]:
-        """One item for each path, in order, with memory that does not grow with their number."""
-        require_images(network := self.network)
-        names = (str(path) if isinstance(path, str | Path) else f"<image {i}>" for i, path in enumerate(paths))
+    def stream(
+        self, paths: Sequence[Picture], batch_size: int | None = None, domains: Sequence[str] | None = None
+    ) -> Iterator[Prediction | Unreadable]:
+        """One item for each path, in order, with memory that does not grow with their number.
+
+        As in training, a domain whose images use too few of their bits is refused.
+        Without `domains`, each folder counts as one.
+        """
+        network = self.network
+        require_images(network)
+        reading = replace(network.reading, fingerprints=False)
+        is_unscaled = unscaled_domains(paths, domains, reading)
         batch_size = batch_size or inference_batch_size(self.device, network.image_size)
         overlap = self.device.type != "cpu"  # there, a decoding thread would stall the network's own
-        for chunk in decode_in_chunks(paths, replace(network.reading, fingerprints=False), batch_size, overlap):
+        place = 0
+        for chunk in decode_in_chunks(paths, reading, batch_size, overlap):
             with torch.no_grad():
                 features = network.features(upload(chunk.pixels, self.device))
                 probabilities = network.probabilities(features).cpu().numpy()
             for row, (shares, vector) in enumerate(zip(probabilities, features.cpu().numpy(), strict=True)):
+                name = str(paths[place]) if isinstance(paths[place], str | Path) else f"<image {place}>"
                 if row in chunk.errors:
-                    yield Unreadable(next(names), chunk.errors[row])
+                    yield Unreadable(name, chunk.errors[row])
+                elif chunk.facts[row].faint and is_unscaled(place):
+                    yield Unreadable(name, f"it comes out {TOO_FEW_BITS.removesuffix('.')}")
                 else:
-                    yield Prediction(next(names), self.classes[shares.argmax()], float(shares.max()), shares, vector)
+                    yield Prediction(name, self.classes[shares.argmax()], float(shares.max()), shares, vector)
+                place += 1
+
+
+def unscaled_domains(
+    paths: Sequence[Picture], domains: Sequence[str] | None, reading: Reading
+) -> Callable[[int], bool]:
+    """Tells, for a faint image's place in `paths`, whether its whole domain is so. It decodes a sample, once."""
+
+    def domain_of(place: int) -> str:
+        path = paths[place]
+        if domains:
+            return domains[place]
+        return os.path.dirname(path) if isinstance(path, str | Path) else "in memory"
+
+    @cache
+    def members() -> dict[str, list[Picture]]:
+        by_domain = defaultdict(list)
+        for place, path in enumerate(paths):
+            by_domain[domain_of(place)].append(path)
+        return by_domain
+
+    @cache
+    def sampled_facts(domain: str) -> list[Facts]:
+        pictures = members()[domain]
+        return decode_all([pictures[i] for i in evenly(len(pictures), 100)], reading).facts
+
+    # The image itself counts too, in case the sample holds no other deep one.
+    return lambda place: use_too_few_bits([*sampled_facts(domain_of(place)), Facts(deep=True, faint=True)])
 
 
 def require_images(network: Network) -> None:
@@ -130,10 +173,6 @@ def each_picture(given: Any) -> Iterator[Picture]:
             yield from each_picture(item)
     else:
         raise UserError(f"a {type(given).__name__} is no image. Give a path, a PIL image, an array, a tensor or bytes.")
-
-
-def is_table(path: str | Path) -> bool:
-    return Path(path).suffix.lower()[1:] in TABLE_SUFFIXES
 
 
 def image_paths(inputs: Sequence[str | Path], columns: Flags | None = None) -> list[str]:
@@ -199,7 +238,8 @@ def write_scores(predictor: Predictor, images: list[ImageFile], batch_size: int 
         note(f"warning: the model lacks the class(es) {', '.join(unseen)}; their images count as errors")
     index |= {name: len(names) + i for i, name in enumerate(unseen)}
     by_domain = defaultdict(list)
-    for image, item in zip(images, predictor.stream([image.path for image in images], batch_size), strict=True):
+    items = predictor.stream([image.path for image in images], batch_size, [image.folders[0] for image in images])
+    for image, item in zip(images, items, strict=True):
         if isinstance(item, Unreadable):
             raise UserError(f"cannot read {item.path}: {item.reason}. Replace or remove it.")
         domain, name = image.folders[:2]

@@ -43,7 +43,11 @@ def sections(comparison: Comparison) -> dict[str, tuple[str, Grid]]:
         )
         grids["recall"] = (f"recall of the worst classes {seeds}", comparison.recalls())
     grids["untested"] = (f"trained with no target; validation accuracy {seeds}", comparison.without_a_target())
-    return {key: (f"{comparison.caption()}: {title}", grid) for key, (title, grid) in grids.items() if len(grid) > 1}
+    return {
+        key: (f"{comparison.caption()}: {title}", grid + comparison.left_out(grid[0]))
+        for key, (title, grid) in grids.items()
+        if len(grid) > 1
+    }
 
 
 def write_tables(comparison: Comparison, folder: Path) -> str:

@@ -177,11 +177,16 @@ class Finetune(DisEnt):
     """Section 3.3: a new class head on the invariant part, with the encoder slow or frozen."""
 
     name, in_print = "disent_finetune", "DisEnt-finetune"
-    uses, starts_from = (*DisEnt.uses, "encoder_lr"), Latent.name
+    uses, starts_from = (*DisEnt.uses, "encoder_lr", "finetune_decay_at"), Latent.name
+
+    @classmethod
+    def adapt(cls, preset: Options, traits: set[str], flags: Flags) -> Options:
+        decay_at = flags.get("decay_at", preset.finetune_decay_at)  # the user's schedule holds for both phases
+        return replace(super().adapt(preset, traits, flags), finetune_decay_at=decay_at)
 
     def __init__(self, options: Options, problem: Problem) -> None:
         super().__init__(options, problem, domain_head_reads=0)
-        self.decay_at = (0.25, 0.5, 0.75)
+        self.decay_at = options.finetune_decay_at
         if not options.encoder_lr:
             self.network.freeze_bn = True
             for parameter in self.network.encoder_parameters():

@@ -183,8 +183,9 @@ def main() -> None:
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=JOBS)
     parser.add_argument("--csv", type=Path, help="written after every row; other jobs' rows stay")
     arguments = parser.parse_args()
-    earlier = read_table(arguments.csv, ["job"]) if arguments.csv and arguments.csv.exists() else ()
-    rows = {row["job"]: row for _, row in earlier}
+    rows = {}
+    if arguments.csv and arguments.csv.exists():
+        rows = {row["job"]: row for row in read_table(arguments.csv, ["job"]).rows.values()}
     with tempfile.TemporaryDirectory() as scratch:
         bench = Bench(arguments.data_dir.resolve(), Path(scratch))
         for name in arguments.jobs:

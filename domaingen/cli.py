@@ -42,7 +42,11 @@ def parse_flags(script: str, description: str | None, argv: Sequence[str] | None
 
 def program(script: str) -> list[str]:
     """The words that start a script, as its user would type them."""
-    return ["domaingen", script] if INSTALLED else ["python", f"{script}.py"]
+    if INSTALLED:
+        return ["domaingen", script]
+    interpreter, file = ("bash", "run_all.sh") if script == "sweep" else ("python", f"{script}.py")
+    checkout = Path(__file__).resolve().parents[1]
+    return [interpreter, file if Path.cwd() == checkout else str(checkout / file)]
 
 
 def command_line(flags: Flags) -> str:
@@ -54,6 +58,11 @@ def command_line(flags: Flags) -> str:
         words = [*program(DISENT), "--variant", method.removeprefix("disent_")]
     else:
         words = [*program(BASELINES), "--method", method]
+    return shlex.join(words + as_arguments(flags))
+
+
+def as_arguments(flags: Flags) -> list[str]:
+    words = []
     for name in filter(flags.__contains__, ABOUT):
         value = flags[name]
         if isinstance(value, bool):
@@ -62,4 +71,4 @@ def command_line(flags: Flags) -> str:
             words += [flag(name), *map(str, value)]
         else:
             words += [f"{flag(name)}={value}"] if str(value).startswith("-") else [flag(name), str(value)]
-    return shlex.join(words)
+    return words

@@ -13,6 +13,8 @@ PRECISIONS = ("auto", "fp32", "bf16", "fp16", "int8")
 NAMED_WEIGHTS = ("imagenet", "pretrained", "none")
 NO_TARGET, MAX_IMAGE_SIZE = "none", 2048
 COLUMNS = ("path_column", "label_column", "domain_column", "group_column", "split_column")
+LISTING = (*COLUMNS, "groups_per_domain")  # the options that say how a dataset is listed
+CHECK_OPTIONS = ("data_dir", "cache_dir", "out", "seed", "val_fraction", *LISTING)  # those of `datasets.py check`
 CACHE_DIR = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "domaingen"
 
 Flags = dict[str, Any]  # only what the user gave, by option name
@@ -68,11 +70,17 @@ class Options:
     pad: bool = option(False, "keep each image's shape, with black bars to fill the square", **SWITCH)
     max_images: int | None = option(None, "use a sample of about this many images of each domain", type=COUNT)
     balance: bool = option(False, "count all classes equally (default: on your own images)", **SWITCH)
-    path_column: str = option("path", "of a table: the images, relative to it (default: path)", hashed=False)
-    label_column: str = option("label", "of a table: the classes (default: label)", hashed=False)
-    domain_column: str = option("domain", "of a table: the domains (default: domain)", hashed=False)
-    group_column: str = option("group", "of a table: what never crosses a split (default: group)", hashed=False)
-    split_column: str = option("split", "of a table: train, val or test (default: split)", hashed=False)
+    path_column: str = option("path", "a table's column of image paths or names (default: path)", hashed=False)
+    label_column: str = option("label", "a table's column of classes (default: label)", hashed=False)
+    domain_column: str = option("domain", "a table's column of domains, or none (default: domain)", hashed=False)
+    group_column: str = option(
+        "group", "a table's column of patient or video ids, or none; each stays in one split (default: group)",
+        hashed=False,
+    )  # fmt: skip
+    split_column: str = option(
+        "split", "a table's column of train, val or test, or none (default: split)", hashed=False
+    )
+    groups_per_domain: bool = option(False, "the names of groups start again in each domain", hashed=False, **SWITCH)
     rerun: bool = option(False, "train again, as a run of its own, even if it is done", hashed=False, **SWITCH)
     data_dir: Path = option(Path("data"), "where the benchmarks are kept (default: data)", hashed=False, type=Path)
     out: Path = option(Path("runs"), "where runs are written (default: runs)", hashed=False, type=Path)
@@ -124,6 +132,10 @@ class Options:
     alpha: float = option(0.1, "weight of the domain loss", (DISENT, BASELINES), type=WEIGHT)
     domain_dim: int = option(64, "width of the domain-specific features", (DISENT,), type=COUNT)
     encoder_lr: float = option(1e-5, "the encoder's rate in fine-tuning; 0 freezes it", (DISENT,), type=WEIGHT)
+    finetune_decay_at: tuple[float, ...] = option(
+        (0.25, 0.5, 0.75), "--decay-at for fine-tuning alone (default: --decay-at if given, else each quarter)",
+        (DISENT,), type=FRACTION, nargs="*",
+    )  # fmt: skip
     search: bool = option(False, "choose the method's settings from the sources alone", NEURAL, hashed=False, **SWITCH)
     trials: int | None = option(None, "settings for --search to try (default: 12)", NEURAL, hashed=False, type=COUNT)
     grid: bool = option(False, "search the paper's grid on source validation", (BASELINES,), **SWITCH)

@@ -11,11 +11,11 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import product
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 from domaingen.errors import UserError, note
 
-FORMAT_VERSION = 2  # of checkpoints and result.json; see docs/runs.md
+FORMAT_VERSION = 3  # of checkpoints and result.json; see docs/runs.md
 DAMAGED_ARRAYS = (
     FileNotFoundError,
     ValueError,
@@ -104,43 +104,108 @@ def file_digest(path: Path) -> str:
 
 def from_cell(text: str) -> str:
     """Undoes `as_cell`."""
-    return text[1:] if as_cell(text[1:]) == text else text
+    return text[1:] if text.startswith("'") and as_cell(text[1:]) == text else text
 
 
 def column_name(title: str) -> str:
     return " ".join(title.split()).casefold()
 
 
-def read_table(path: Path, wanted: Collection[str]) -> Iterator[tuple[int, dict[str, str]]]:
-    """Each row of a CSV file with its line, by column names in lower case, however a spreadsheet saved it.
+class Table(NamedTuple):
+    path: Path
+    titles: dict[str, str]  # of each column, as the file spells it; the keys are those of `rows`
+    rows: dict[int, dict[str, str]]  # by line number
 
-    The header is the first line that names the most of the `wanted` columns, so a title may stand above it.
-    """
+    def column(self, name: str) -> list[str]:
+        return [row[name] for row in self.rows.values()]
+
+
+def read_table(path: Path, wanted: Collection[str]) -> Table:
+    """A CSV file however a spreadsheet saved it, or JSON Lines. Columns go by their `column_name`."""
     try:
         lines = io.StringIO(path.read_text(encoding="utf-8-sig")).readlines()
     except UnicodeDecodeError:
         raise UserError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8'.") from None
+    if path.suffix.lower() == ".jsonl":
+        return _read_json_lines(path, lines)
+    return _read_csv(path, lines, wanted)
 
-    def names(at: int, delimiter: str) -> list[str]:
-        cells = next(csv.reader(lines[at : at + 1], delimiter=delimiter, skipinitialspace=True), [])
-        return list(map(column_name, cells))
 
+def _read_json_lines(path: Path, lines: list[str]) -> Table:
+    def as_text(value: object) -> str:
+        if isinstance(value, list):
+            return "|".join(map(as_text, value))
+        return "" if value is None else str(value).strip()
+
+    titles: dict[str, str] = {}
+    rows = {}
+    for number, line in enumerate(lines, 1):
+        if not line.strip():
+            continue
+        try:
+            record = dict(json.loads(line).items())
+        except (AttributeError, ValueError):
+            raise UserError(f"{path}, line {number}: this is not a JSON object. Correct or remove it.") from None
+        titles |= {column_name(key): key for key in record}
+        rows[number] = {column_name(key): as_text(value) for key, value in record.items()}
+    blank = dict.fromkeys(titles, "")
+    return Table(path, titles, {number: blank | row for number, row in rows.items()})
+
+
+def _cells(lines: list[str], delimiter: str, strict: bool = False) -> list[str]:
+    return next(csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict), [])
+
+
+def _find_header(lines: list[str], wanted: Collection[str]) -> tuple[int, str]:
+    """Its index and its delimiter. It is the first line with the most `wanted` columns, so a title may precede it."""
+
+    def merit(candidate: tuple[int, str]) -> tuple[int, bool]:
+        index, delimiter = candidate
+        names = set(map(column_name, _cells(lines[index : index + 1], delimiter))) - {""}
+        return len(names & set(wanted)), len(names) > 1
+
+    return max(product(range(20), ",;\t|"), key=merit)
+
+
+def _swallows_rows(lines: list[str], delimiter: str, columns: int) -> bool:
+    """Whether a row of several lines comes from a stray quotation mark, and not from a line break in a cell."""
+    try:
+        cells = _cells(lines, delimiter, strict=True)
+    except csv.Error:
+        return True
+    # In prose, a comma is followed by a space.
+    separators = [cell.replace(f"{delimiter} ", "").count(delimiter) for cell in cells if "\n" in cell]
+    return max(separators, default=0) >= columns - 1
+
+
+def _read_csv(path: Path, lines: list[str], wanted: Collection[str]) -> Table:
     csv.field_size_limit(2**31 - 1)
-    start, delimiter = max(
-        product(range(20), ",;\t|"), key=lambda it: (len(set(names(*it)) & set(wanted)), len(names(*it)) > 1)
-    )
-    header = names(start, delimiter)
-    if twice := [name for name in wanted if header.count(name) > 1]:
-        raise UserError(f"{path} has two columns named '{twice[0]}'. Rename one.")
+    start, delimiter = _find_header(lines, wanted)
+    titles = [title.strip() for title in _cells(lines[start : start + 1], delimiter)]
+    header = list(map(column_name, titles))
+    for name in wanted:
+        if header.count(name) > 1:
+            raise UserError(f"{path} has two columns named '{name}'. Rename one.")
+
+    rows = {}
     reader = csv.reader(lines[start + 1 :], delimiter=delimiter, skipinitialspace=True)
+    last_line = start + 1
     for cells in reader:
-        line, cells = start + 1 + reader.line_num, [cell.strip() for cell in cells]
+        line = last_line + 1
+        last_line = start + 1 + reader.line_num
+        if last_line > line and _swallows_rows(lines[line - 1 : last_line], delimiter, len(header)):
+            raise UserError(
+                f"{path}, line {line}: a quotation mark is not closed, and hides the rows below. Remove it."
+            )
+        cells = [from_cell(cell.strip()) for cell in cells]
         if any(cells[len(header) :]):
             raise UserError(
                 f"{path}, line {line}: there are more cells than columns. Quote text that holds '{delimiter}'."
             )
-        if any(cells) and [cell.casefold() for cell in cells] != header:
-            yield line, dict.fromkeys(header, "") | dict(zip(header, map(from_cell, cells), strict=False))
+        repeats_header = [cell.casefold() for cell in cells] == header
+        if any(cells) and not repeats_header:
+            rows[line] = dict.fromkeys(header, "") | dict(zip(header, cells, strict=False))
+    return Table(path, dict(zip(header, titles, strict=True)), rows)
 
 
 def stamp(path: str | Path) -> list[object]:

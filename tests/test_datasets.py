@@ -23,6 +23,7 @@ import datasets
 from datasets import BENCHMARKS, download_benchmark, open_dataset
 from domaingen.data.synthetic import demo_domains, rotate
 from domaingen.errors import UserError
+from domaingen.options import Options
 from domaingen.reports.inspection import check
 
 PACS = ("art_painting", "cartoon", "photo", "sketch")
@@ -218,7 +219,7 @@ def test_check_reports_counts_gaps_duplicates_and_unreadable_files(tmp_path, cap
         shutil.rmtree(root / "print" / split / "seven")
     (root / "post/val/one/002.png").write_bytes(b"")
     with pytest.raises(UserError, match=r"post/val/one/002\.png"):
-        check(open_dataset({"dataset": str(root)}), tmp_path / "cache", tmp_path / "out")
+        check(open_dataset({"dataset": str(root)}), Options(cache_dir=tmp_path / "cache", out=tmp_path / "out"))
     lines = capsys.readouterr().out.splitlines()
     assert ["one", "21", "19", "20"] in [line.split() for line in lines]
     assert "warning: domain 'print' has no images of: seven" in lines

@@ -3,7 +3,7 @@ import subprocess
 import sys
 
 import pytest
-from helpers import ROOT, options_for, run_script
+from helpers import ROOT, options_for, read_csv, run_script, write_folder
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -136,3 +136,30 @@ def test_bad_input_ends_with_a_message_and_no_traceback(tmp_path):
 def test_the_manual_lists_every_option():
     manual = (ROOT / "docs/options.md").read_text()
     assert [name for name in ABOUT if f"`{flag(name)}" not in manual] == []
+
+
+@pytest.mark.parametrize(
+    ("flag", "reason"),
+    [
+        ({"val_fraction": 0.4}, "has its own validation sets"),
+        ({"freeze_bn": True}, "cnn has no BatchNorm"),
+        ({"schedule": "alg1", "a2": 0.0, "a3": 0.0}, "a2 and a3 are 0"),
+        ({"backbone_lr_ratio": 0.5, "backbone": "mlp"}, "no layers below"),
+        ({"pad": True, "dataset": "demo", "target": "ink"}, "not read from image files"),
+    ],
+)
+def test_a_flag_that_can_change_nothing_gets_a_note_and_is_not_recorded(train, tmp_path, capsys, flag, reason):
+    name, *others = flag
+    usual = {"dataset": write_folder(tmp_path / "digits", splits=("train", "val")), "steps": 1}
+    run = train(**usual | flag)
+    assert reason in capsys.readouterr().err
+    assert run.result()["config"][name] != flag[name]
+    assert train(**usual | {other: flag[other] for other in others}).folder == run.folder
+
+
+@pytest.mark.parametrize(("flags", "rates"), [({}, [0, 1, 2, 3]), ({"decay_at": [0.75]}, [0, 0, 0, 1])])
+def test_fine_tuning_decays_as_its_record_says(train, clean, flags, rates):
+    run = train(clean, "disent_finetune", epochs=4, **flags)
+    logged = [float(row["lr"]) for row in read_csv(run.folder / "metrics.csv")]
+    assert logged == pytest.approx([1e-3 / 10**tenfolds for tenfolds in rates])
+    assert len(run.result()["config"]["finetune_decay_at"]) == rates[-1]

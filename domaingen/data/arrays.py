@@ -46,4 +46,7 @@ def _picture(values: np.ndarray, is_tensor: bool) -> Image.Image:
         )
     if first and (is_tensor or not last):
         values = values.transpose(1, 2, 0)
-    return Image.fromarray(_as_bytes(values[..., 0] if values.shape[-1] == 1 else values))
+    picture = Image.fromarray(_as_bytes(values[..., 0] if values.shape[-1] == 1 else values))
+    if values.dtype == np.uint16:
+        picture.info["bits"] = 16
+    return picture

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from domaingen.data.images import DECODER_VERSION, THUMBNAIL, Decoded, Facts, Reading, decode_all, decode_in_chunks
+from domaingen.data.images import DECODER_VERSION, Decoded, Facts, Reading, decode_all, decode_in_chunks
 from domaingen.errors import UserError, progress_bar
 from domaingen.storage import atomic_write, digest, exclusive, stamp, write_json
 
@@ -33,8 +33,7 @@ def cached(paths: Sequence[str], owner: str, reading: Reading, cache_dir: Path) 
             about = _build(paths, reading, array, f"decoding {Path(owner).name}")
             write_json(index, [about, digest(about)], indent=None)
         pixels = np.memmap(array, np.uint8, "r", shape=shape)
-        thumbnails = np.memmap(array, np.uint8, "r", pixels.size, (len(paths), THUMBNAIL, THUMBNAIL, 3))
-    return Decoded(pixels, [Facts(*facts) for facts in about["facts"]], dict(about["errors"]), thumbnails)
+    return Decoded(pixels, [Facts(*facts) for facts in about["facts"]], dict(about["errors"]))
 
 
 def _sound_index(index: Path, array: Path, paths: Sequence[str], reading: Reading) -> dict[str, Any] | None:
@@ -49,14 +48,13 @@ def _sound_index(index: Path, array: Path, paths: Sequence[str], reading: Readin
 
 
 def _build(paths: Sequence[str], reading: Reading, array: Path, title: str) -> dict[str, Any]:
-    facts, errors, thumbnails = list[Facts](), list[tuple[int, str]](), []
+    facts: list[Facts] = []
+    errors = []
     # Written as a stream: a full disk is then an error, where a writable map would be a SIGBUS.
     with atomic_write(array) as file, progress_bar(total=len(paths), desc=title, unit="img", leave=False) as bar:
         for chunk in decode_in_chunks(paths, reading):
             errors += [(len(facts) + row, reason) for row, reason in chunk.errors.items()]
             facts += chunk.facts
-            thumbnails.append(np.asarray(chunk.thumbnails))
             file.write(chunk.pixels.data)
             bar.update(len(chunk.facts))
-        file.write(np.concatenate(thumbnails).data)
     return {"facts": facts, "errors": errors, "stamp": stamp(array)}

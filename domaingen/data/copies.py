@@ -1,64 +1,132 @@
-"""Which images show the same picture, or belong to one group, and so must stay on one side of a split."""
+"""Finds images that show the same picture, from their pixels alone.
+
+Images are compared as standardised grey thumbnails, so brightness and contrast do not matter, and in each of the eight
+ways to mirror or turn a square. A distance is judged against the typical distance to other images of the set, because
+digits or machine parts are all far closer to each other than photographs are.
+"""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from domaingen.data.domains import Domain
-from domaingen.data.images import Decoded
+from domaingen.data.domains import evenly
 
+SIDE = 16
+FREQUENCIES = 5  # along each axis; the search tree sees only these
 NEIGHBOURS = 8
-# A copy that was resized or saved as JPEG again has nearly the same thumbnail. Pictures that all look alike, as from
-# a fixed camera, are no copies, so it must also be far nearer than the other neighbours.
-MAX_DISTANCE, MAX_SHARE_OF_CONTRAST, MAX_SHARE_OF_NEIGHBOURS = 2.0, 0.05, 0.15
+CHUNK = 2048
+MIN_CONTRAST = 0.5  # in grey levels; a flatter image has no picture to compare
+REFERENCE_IMAGES = 128
+
+# These are shares of the typical distance.
+COPY = 0.1
+FAINT_COPY = 0.45  # if the pixels also differ by no more than JPEG or a sensor's noise makes them
+LOOK_ALIKE = 0.5
+
+EDITED_COPY = 0.2  # as a share of the distance to its other neighbours; clipped highlights and resizing go this far
+NOISE_LEVELS = 2.0
+VERY_CLOSE = 0.1  # a distance that is small in any set: a correlation of 0.995
+
+LINK = np.dtype([("row", np.int64), ("other", np.int64), ("is_copy", bool), ("stands_out", bool)])
 
 
-def similar_pairs(thumbnails: np.ndarray, among: np.ndarray) -> np.ndarray:
-    """(pairs, 2): a row of `thumbnails`, and a row of `among` that is a near copy of it."""
+class Thumbnails(NamedTuple):
+    pictures: np.ndarray  # (N, SIDE * SIDE), each with mean 0 and length 1
+    contrast: np.ndarray  # (N,) their standard deviations before that, in grey levels
+    rows: np.ndarray  # (N,) where each stood among the images that were given
+
+
+def thumbnails_of(domains: Sequence[np.ndarray], hashes: Sequence[str]) -> Thumbnails:
+    """From each domain's (N, 3, 2 * SIDE, 2 * SIDE) pixels. Of identical images only the first is kept."""
+    luma = np.array([0.299, 0.587, 0.114], np.float32)
+    parts = []
+    for pixels in domains:
+        for start in range(0, len(pixels), CHUNK):
+            grey = np.einsum("c,nchw->nhw", luma, pixels[start : start + CHUNK].astype(np.float32))
+            grey = grey[:, ::2] + grey[:, 1::2]
+            grey = grey[:, :, ::2] + grey[:, :, 1::2]
+            parts.append(grey.reshape(-1, SIDE * SIDE) / 4)
+    pictures = np.concatenate(parts)
+    pictures -= pictures.mean(1, keepdims=True)
+    contrast = np.linalg.norm(pictures, axis=1) / SIDE
+    _, firsts = np.unique(np.array(hashes), return_index=True)
+    rows = np.sort(firsts[contrast[firsts] >= MIN_CONTRAST])
+    return Thumbnails(pictures[rows] / (SIDE * contrast[rows, None]), contrast[rows], rows)
+
+
+def as_distance(correlation: np.ndarray) -> np.ndarray:
+    return np.sqrt(np.maximum(2 - 2 * correlation, 0))
+
+
+def typical_distance(pictures: np.ndarray, among: np.ndarray) -> np.ndarray:
+    """For each picture, the distance within which a twentieth of the others lie."""
+    reference = among[evenly(len(among), REFERENCE_IMAGES)]
+    rank = min(max(3, len(reference) // 20), len(reference) - 1)
+    return as_distance(-np.partition(-pictures @ reference.T, rank)[:, rank])
+
+
+def orientations() -> np.ndarray:
+    """(8, SIDE * SIDE): the order of the pixels in each mirrored or turned thumbnail."""
+    square = np.arange(SIDE * SIDE).reshape(SIDE, SIDE)
+    return np.array([np.rot90(view, turns).ravel() for view in (square, square.T) for turns in range(4)])
+
+
+def search_keys(pictures: np.ndarray) -> np.ndarray:
+    """The sizes of the lowest cosine frequencies, which are the same in all eight orientations."""
+    waves = np.cos(np.outer(np.arange(FREQUENCIES), np.arange(SIDE) + 0.5) * np.pi / SIDE)
+    waves /= np.linalg.norm(waves, axis=1, keepdims=True)
+    sizes = np.abs(pictures @ np.kron(waves, waves).astype(np.float32).T).reshape(-1, FREQUENCIES, FREQUENCIES)
+    turned = sizes.transpose(0, 2, 1)
+    upper = np.triu(np.ones((FREQUENCIES, FREQUENCIES), bool))
+    keys = np.where(upper, np.maximum(sizes, turned), np.minimum(sizes, turned))
+    # Training flushes denormals, and SciPy's tree then recurses for ever on a split at 0.
+    return keys.reshape(len(keys), FREQUENCIES**2) + 1
+
+
+def find_links(images: Thumbnails, among: Thumbnails) -> np.ndarray:
+    """A LINK from each image to each of its nearest neighbours in `among` that looks like it.
+
+    A link `stands_out` if it is far shorter than the typical distance. The rest are merely VERY_CLOSE.
+    """
     from scipy.spatial import KDTree  # slow to import
 
-    def coarse(images: np.ndarray) -> np.ndarray:  # 16 greys, whose distance is at most 4 times the one below
-        greys = images.reshape(-1, 4, 2, 4, 2, 3).mean((2, 4, 5), dtype=np.float32).reshape(-1, 16)
-        return greys + 1  # training flushes denormals, and SciPy's tree then recurses for ever on a split at 0
+    if not (len(images.rows) and len(among.rows)):
+        return np.empty(0, LINK)
+    tree = KDTree(search_keys(among.pictures))
+    ranks = range(1, min(NEIGHBOURS, len(among.rows)) + 1)
+    links = []
+    for start in range(0, len(images.rows), CHUNK):
+        chunk = slice(start, start + CHUNK)
+        pictures = images.pictures[chunk]
+        # An exact search takes quadratic time where all images look alike. This one is sure to find a copy that is
+        # four times nearer than the rest, and in practice finds nearly all.
+        _, nearest = tree.query(search_keys(pictures), ranks, eps=3)
+        correlation = among.pictures[nearest] @ pictures[:, orientations().T]  # (chunk, neighbours, 8)
+        distance = as_distance(correlation.max(2))
+        typical = typical_distance(pictures, among.pictures)[:, None]
+        levels = distance * np.maximum(images.contrast[chunk, None], among.contrast[nearest])
 
-    tree, pairs = KDTree(coarse(among)), [np.empty((0, 2), int)]
-    for start in range(0, len(thumbnails), 2048):
-        part = thumbnails[start : start + 2048].astype(np.float32)
-        limit = np.minimum(MAX_DISTANCE, MAX_SHARE_OF_CONTRAST * part.std((1, 2)).mean(1))
-        close = tree.query(coarse(part), 2, distance_upper_bound=4 * MAX_DISTANCE)[0] < 4 * limit[:, None]
-        rows = np.flatnonzero(close[:, 1 if among is thumbnails else 0])  # an image's nearest is itself
-        nearest = tree.query(coarse(part[rows]), range(1, min(NEIGHBOURS, len(among)) + 1), eps=0.5)[1]
-        distances = np.sqrt(np.square(among[nearest] - part[rows, None]).mean((2, 3, 4)))
-        limits = np.minimum(limit[rows], MAX_SHARE_OF_NEIGHBOURS * distances.max(1))
-        found, rank = np.nonzero(distances < limits[:, None])
-        pairs.append(np.column_stack([start + rows[found], nearest[found, rank]]))
-    return np.concatenate(pairs)
+        found = np.empty(nearest.shape, LINK)
+        found["row"] = images.rows[chunk, None]
+        found["other"] = among.rows[nearest]
+        found["is_copy"] = distance < typical * np.where(levels < NOISE_LEVELS, FAINT_COPY, COPY)
+        found["is_copy"] |= distance < EDITED_COPY * np.minimum(typical, np.median(distance, 1, keepdims=True))
+        found["stands_out"] = distance < typical * LOOK_ALIKE
+        is_itself = (found["row"] == found["other"]) & (images is among)
+        links.append(found[(found["stands_out"] | (distance < VERY_CLOSE)) & ~is_itself])
+    return np.concatenate(links)
 
 
-class Images:
-    """Several domains' images, numbered one after the other."""
-
-    def __init__(self, domains: Sequence[Domain], decoded: Sequence[Decoded]) -> None:
-        self.hashes = [picture for images in decoded for picture in images.hashes]
-        self.groups = [group for domain in domains for group in domain.groups]
-        self.thumbnails = np.concatenate([np.asarray(images.thumbnails) for images in decoded])
-
-    def clusters(self) -> np.ndarray:
-        """A number for each image, shared by those that are linked through copies and groups."""
-        from scipy.sparse import coo_array
-        from scipy.sparse.csgraph import connected_components
-
-        pairs = [similar_pairs(self.thumbnails, self.thumbnails)]
-        for keys in (self.hashes, self.groups):
-            first: dict[str, int] = {}
-            linked = [(row, first.setdefault(key, row)) for row, key in enumerate(keys) if key]
-            pairs.append(np.array(linked, int).reshape(-1, 2))
-        a, b = np.concatenate(pairs).T
-        return connected_components(coo_array((np.ones(len(a)), (a, b)), (len(self.hashes),) * 2), directed=False)[1]
-
-    def seen_in(self, sources: "Images") -> np.ndarray:
-        """For each image, whether the sources have it, a near copy of it, or its group."""
-        hashes, groups = set(sources.hashes) - {""}, set(sources.groups) - {""}
-        seen = np.array([h in hashes or g in groups for h, g in zip(self.hashes, self.groups, strict=True)])
-        seen[similar_pairs(self.thumbnails, sources.thumbnails)[:, 0]] = True
-        return seen
+def classes_look_alike(images: Thumbnails, labels: np.ndarray) -> bool:
+    """Whether a tenth of some class has a look-alike in another class, as good and scratched parts do."""
+    labels = labels[images.rows]
+    classes = np.unique(labels)
+    for label in classes[evenly(len(classes), 32)] if len(classes) > 1 else ():
+        own = np.flatnonzero(labels == label)
+        pictures = images.pictures[own[evenly(len(own), 64)]]
+        distance = as_distance((pictures @ images.pictures.T)[:, labels != label].max(1))
+        limit = np.maximum(LOOK_ALIKE * typical_distance(pictures, images.pictures), VERY_CLOSE)
+        if np.sum(distance < limit) >= max(min(3, len(pictures) + 1), len(pictures) / 10):
+            return True
+    return False

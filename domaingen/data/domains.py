@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from domaingen.data.downloads import Download
 from domaingen.data.folders import ImageFile, fold
 from domaingen.data.images import Decoded, Facts, Reading, short_hash, typical_side
 from domaingen.data.layout import scan
+from domaingen.data.viewing import FAITHFUL, PLAIN
 from domaingen.errors import UserError
 from domaingen.options import Options
 
@@ -81,7 +82,8 @@ class Benchmark:
         return "own" in self.traits
 
     def reading(self, options: Options) -> Reading:
-        return Reading(options.image_size, 3, options.interpolation, options.pad, self.is_own, self.has_cut_jpegs)
+        viewer = FAITHFUL if self.is_own else PLAIN
+        return Reading(options.image_size, 3, options.interpolation, options.pad, viewer, self.has_cut_jpegs)
 
 
 @dataclass(frozen=True)
@@ -92,6 +94,7 @@ class Dataset:
     side: int | None = None  # where all images are known to have one size
     origin: str = ""  # hash of what a seeded dataset was drawn from
     seed: int = 0  # that it was opened with
+    grouped_by: str = ""  # what its groups come from, if it has any
     memo: dict[Any, Any] = field(default_factory=dict)  # the runs of a sweep share what they have loaded
 
     @property
@@ -99,11 +102,29 @@ class Dataset:
         """Whether row i of every domain shows the same base image."""
         return "rotated" in self.benchmark.traits
 
+    @property
+    def has_files(self) -> bool:
+        """Whether its pixels are decoded from image files, and do not come as arrays."""
+        is_rotated_folder = self.shared_images and not self.benchmark.download
+        return is_rotated_folder or any(domain.paths for domain in self.domains.values())
+
     def domain_named(self, name: str, flag: str) -> str:
         matches = [known for known in self.domains if fold(known) == self.benchmark.aliases.get(fold(name), fold(name))]
         if name in self.domains or len(matches) == 1:
             return name if name in self.domains else matches[0]
         raise UserError(f"{flag}: {self.name} has no domain '{name}'. Choose from: {', '.join(self.domains)}")
+
+    def with_groups(self, origin: str, per_domain: bool) -> "Dataset":
+        """Records what its groups come from. With `per_domain`, one name in two domains is two groups."""
+        if not any(any(domain.groups) for domain in self.domains.values()):
+            return self
+        if not per_domain:
+            return replace(self, grouped_by=origin)
+        domains = {
+            name: replace(domain, groups=[group and f"{name}/{group}" for group in domain.groups])
+            for name, domain in self.domains.items()
+        }
+        return replace(self, domains=domains, grouped_by=f"{origin} per domain")
 
     def side_of(self, names: Sequence[str]) -> int:
         return self.side or typical_side(self.paths_of(names))

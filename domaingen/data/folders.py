@@ -3,8 +3,10 @@
 import os
 import re
 import unicodedata
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import takewhile
 from pathlib import Path
 
 from domaingen.errors import note
@@ -15,8 +17,8 @@ IMAGE_SUFFIXES = {
     *("ppm", "pgm", "pbm", "pnm"),
     *("heic", "heif", "dng", "cr2", "nef", "arw", "dcm", "svg", "jxl"),  # unreadable, but never dropped in silence
 }
-CLUTTER_SUFFIXES = {"txt", "db", "ini", "md", "csv", "json", "xml", "xmp", "yaml", "yml", "aae"}
-TABLE_SUFFIXES = ("csv", "tsv")
+CLUTTER_SUFFIXES = {"txt", "db", "ini", "md", "csv", "json", "jsonl", "xml", "xmp", "yaml", "yml", "aae"}
+TABLE_SUFFIXES = ("csv", "tsv", "jsonl")
 CLUTTER_FOLDERS = {"__macosx", "@eadir", "#recycle", "$recycle.bin", "system volume information", "__pycache__"}
 SPLIT_NAMES = {
     **dict.fromkeys(("train", "training", "trn"), "train"),
@@ -46,6 +48,10 @@ class Walk:
         note_ignored(self.others, "without an image suffix")
 
 
+def is_table(path: str | Path) -> bool:
+    return Path(path).suffix.lower()[1:] in TABLE_SUFFIXES
+
+
 def note_ignored(paths: list[str], why: str) -> None:
     if paths:
         note(f"note: ignoring {len(paths)} file(s) {why}, such as {paths[0]}")
@@ -59,6 +65,12 @@ def normal(name: str) -> str:
 @lru_cache(4096)
 def fold(name: str) -> str:
     return normal(name).casefold()
+
+
+def shared_length(paths: Iterable[Sequence[str]]) -> int:
+    """How many names all these paths have in common at their start."""
+    levels = zip(*paths, strict=False)
+    return len(list(takewhile(lambda names: len(set(names)) == 1, levels)))
 
 
 def _visible(folder: str) -> tuple[list[os.DirEntry[str]], list[os.DirEntry[str]]]:

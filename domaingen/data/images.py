@@ -15,13 +15,17 @@ import numpy as np
 from joblib import cpu_count
 from PIL import Image, UnidentifiedImageError
 
-from domaingen.data.viewing import as_viewed, declared_bits, has_deep_pixels
+from domaingen.data.viewing import FAITHFUL, as_viewed, declarations, is_stored_deep
 
 MAX_PIXELS = 120_000_000
-DECODER_VERSION = 2  # raise it when `decode` gives other pixels, so that old caches are rebuilt
-FILES_PER_TASK, THUMBNAIL = 32, 8
+DECODER_VERSION = 3  # raise it when `decode` gives other pixels, so that old caches are rebuilt
+FILES_PER_TASK = 32
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF", "JPEG2000", "TGA")
 END_OF_JPEG = b"\xff\xd9"
+TOO_FEW_BITS = (
+    "nearly black or blank, from using a small part of the bit depth, as 12-bit values in a 16-bit file do. "
+    "Scale the values to the full range."
+)
 
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS is the limit here
 
@@ -36,9 +40,9 @@ class Reading:
     channels: int = 3
     interpolation: str = "bilinear"
     pad: bool = False
-    as_declared: bool = True  # see viewing.py
+    viewer: int = FAITHFUL  # see viewing.py
     completes_jpegs: bool = False  # whether one whose end is cut off is read as far as it goes
-    fingerprints: bool = True  # prediction needs none of `Facts`
+    fingerprints: bool = True  # prediction needs no hashes
 
 
 class Facts(NamedTuple):
@@ -46,7 +50,8 @@ class Facts(NamedTuple):
 
     picture: str = ""  # a hash of it before it is resized
     file: str = ""  # a hash of its bytes, which no image size changes
-    faint: bool = False  # it has over 8 bits, and uses so little of their range that 8 bits show next to nothing
+    deep: bool = False  # it has over 8 bits a channel
+    faint: bool = False  # it is deep, and uses so little of its range that 8 bits show next to nothing
 
 
 @dataclass(frozen=True)
@@ -54,7 +59,6 @@ class Decoded:
     pixels: np.ndarray  # (N, C, size, size) uint8; zeros where a file is unreadable
     facts: list[Facts]
     errors: dict[int, str] = field(default_factory=dict)  # row -> why it is unreadable
-    thumbnails: np.ndarray | None = None  # (N, 8, 8, 3), of files
 
     @property
     def hashes(self) -> list[str]:
@@ -84,32 +88,42 @@ def decode(source: Picture, reading: Reading) -> tuple[Image.Image, Facts]:
         source = source.filename  # type: ignore[union-attr]  # opened and never loaded, so it is still that file
     if isinstance(source, Image.Image):
         file = source.copy()
-        file.info["bits"] = declared_bits(source)  # a copy loses a TIFF's tags
+        file.info.update(declarations(source).items())
     else:
         content = source if isinstance(source, bytes) else Path(source).read_bytes()
         file = Image.open(io.BytesIO(content + END_OF_JPEG if reading.completes_jpegs else content), formats=FORMATS)
+        file.info.update(declarations(file).items())
     if file.width * file.height > MAX_PIXELS:
         raise Image.DecompressionBombError
     file.draft(None, (4 * reading.size, 4 * reading.size))  # a large JPEG decodes faster at a fraction of its size
-    image, facts = as_viewed(file, reading.as_declared), Facts()
+    deep = is_stored_deep(file)
+    image = as_viewed(file, reading.viewer)
+    facts = Facts(deep=deep, faint=deep and is_faint(image))
     if reading.fingerprints:
-        levels = np.array(image.getextrema() if has_deep_pixels(file) else (0, 255))
-        faint = bool(levels.max() <= 64 or np.ptp(levels) <= 8)
-        facts = Facts(short_hash(repr(image.size).encode() + image.tobytes()), short_hash(content), faint)
+        facts = facts._replace(
+            picture=short_hash(repr(image.size).encode() + image.tobytes()), file=short_hash(content)
+        )
     return to_square(image, reading), facts
+
+
+def is_faint(image: Image.Image) -> bool:
+    levels = np.array(image.getextrema())
+    return bool(levels.max() <= 64 or np.ptp(levels) <= 8)
+
+
+def use_too_few_bits(facts: Sequence[Facts]) -> bool:
+    """One dark image may be a dark scene. If nearly all of a set's deep images are, their values are not scaled."""
+    return sum(image.faint for image in facts) > 0.9 * sum(image.deep for image in facts)
 
 
 def decode_all(sources: Sequence[Picture], reading: Reading) -> Decoded:
     count, size = len(sources), reading.size
-    thumbnails = np.zeros((count, THUMBNAIL, THUMBNAIL, 3), np.uint8)
-    decoded = Decoded(np.zeros((count, reading.channels, size, size), np.uint8), [Facts()] * count, {}, thumbnails)
+    decoded = Decoded(np.zeros((count, reading.channels, size, size), np.uint8), [Facts()] * count)
     for row, source in enumerate(sources):
         try:
             image, decoded.facts[row] = decode(source, reading)
             raw = (image if reading.channels == 3 else image.convert("L")).tobytes()
             decoded.pixels[row] = np.frombuffer(raw, np.uint8).reshape(size, size, -1).transpose(2, 0, 1)
-            if reading.fingerprints:
-                thumbnails[row].data.cast("B")[:] = image.resize((THUMBNAIL, THUMBNAIL), Image.Resampling.BOX).tobytes()
         except Image.DecompressionBombError:
             decoded.errors[row] = f"larger than the limit of {MAX_PIXELS // 10**6} megapixels; scale it down"
         except UnidentifiedImageError:

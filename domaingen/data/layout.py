@@ -4,17 +4,19 @@ import os
 import re
 from collections import Counter, defaultdict
 from dataclasses import replace
-from itertools import chain, takewhile
+from itertools import chain
 from pathlib import Path
 
-from domaingen.data.folders import LAYOUT, ImageFile, fold, normal, note_ignored, walk
+from domaingen.data.folders import LAYOUT, SPLIT_NAMES, ImageFile, fold, normal, note_ignored, shared_length, walk
 from domaingen.data.lists import apply_lists
-from domaingen.data.table import refuse_if_it_holds_the_labels
+from domaingen.data.table import are_ids, refuse_if_it_holds_the_labels
 from domaingen.errors import UserError
 
 MASK_WORD = r"(?:masks?|seg|segmentations?|labels?|annotations?|gt|ground[ _-]?truth)"
 MASK_FOLDER, MASK_ENDING = re.compile(rf"(?:.*[ _-])?{MASK_WORD}"), re.compile(rf"[ _.-]{MASK_WORD}(?:[ _-]?\d+)?$")
 IMAGE_FOLDERS = ("images", "image", "imgs", "img")
+HELD_OUT = "|".join(name for name, split in SPLIT_NAMES.items() if split != "train")
+NOT_A_CLASS = re.compile(rf"(?:{HELD_OUT}|unlabell?ed|unsorted)[ _-]?(?:set|data|images?|imgs?|files|\d*)")
 
 
 def scan(root: Path, depth: int = 2) -> list[ImageFile]:
@@ -23,28 +25,41 @@ def scan(root: Path, depth: int = 2) -> list[ImageFile]:
     images = _without_masks(found.images)
     if not images:
         raise UserError(f"{root} holds no images. Expected {LAYOUT}.")
+    images = _without_unlabelled_tests(images)
     while True:  # peel off `images/`, or the folder that unzipping adds
         labelled = [image for image in images if len(image.folders) >= depth]
         deeper = sum(len(image.folders) > depth for image in labelled)
         if len({image.folders[0] for image in labelled}) != 1 or 2 * deeper <= len(labelled):
             break
         images = [replace(image, folders=image.folders[1:]) for image in images]
-    if 2 * len(labelled) <= len(images):  # class folders alone are one domain
+    is_shallow = 2 * len(labelled) <= len(images)
+    if is_shallow or (depth == 2 and _are_classes_of_groups(labelled)):  # class folders alone are one domain
         images = [replace(image, folders=(normal(root.resolve().name), *image.folders)) for image in images]
         labelled = [image for image in images if len(image.folders) >= depth]
     labelled = _unwrap_domains(labelled) if depth == 2 else labelled
-    for table in found.tables:
-        refuse_if_it_holds_the_labels(table, images, {image.path: image.folders[depth - 1] for image in labelled})
+    class_of_path = {image.path: "" for image in images} | {image.path: image.folders[depth - 1] for image in labelled}
+    for table in sorted(found.tables, key=os.path.getsize, reverse=True):
+        refuse_if_it_holds_the_labels(table, class_of_path)
     if 2 * len(labelled) <= len(images):
         raise UserError(f"{root} has too few folder levels (see {images[0].path}). Expected {LAYOUT}.")
     note_ignored([image.path for image in images if len(image.folders) < depth], "outside the class folders")
     found.note_others()
+    _refuse_a_split_as_a_class(root, {image.folders[depth - 1] for image in labelled})
     if depth == 1:
         return labelled
     _refuse_unclear_levels(root, {image.folders for image in labelled})
     class_folders = {os.path.dirname(image.path) for image in labelled}
     lists = [(path, split) for path, split in found.lists if str(path.parent) not in class_folders]
     return _with_groups(apply_lists(labelled, lists) if lists else labelled)
+
+
+def _are_classes_of_groups(images: list[ImageFile]) -> bool:
+    """As in benign/patient_7: the second level holds ids, and most of them occur in one branch alone."""
+    branches = {(image.folders[0], fold(image.folders[1])) for image in images}
+    occurrences = Counter(name for _, name in branches)
+    recurring = sum(count > 1 for count in occurrences.values())
+    has_several_branches = len({outer for outer, _ in branches}) > 1
+    return has_several_branches and are_ids(set(occurrences)) and 2 * recurring < len(occurrences)
 
 
 def _without_masks(images: list[ImageFile]) -> list[ImageFile]:
@@ -66,6 +81,27 @@ def _without_masks(images: list[ImageFile]) -> list[ImageFile]:
             kept.append(image)
     note_ignored(masks, "that are masks of the images")
     return kept
+
+
+def _without_unlabelled_tests(images: list[ImageFile]) -> list[ImageFile]:
+    """Leaves out test images that lack the class folders of the training images, as in a competition's download."""
+    depth = min((len(image.folders) for image in images if image.split == "train"), default=0)
+    unlabelled = [image.path for image in images if image.split == "test" and len(image.folders) < depth]
+    note_ignored(unlabelled, "that are test images without a class")
+    ignored = set(unlabelled)
+    return [image for image in images if image.path not in ignored]
+
+
+def _refuse_a_split_as_a_class(root: Path, classes: set[str]) -> None:
+    """`train` may be a class, and then `test` may be one too."""
+    if "train" in map(fold, classes):
+        return
+    for name in sorted(classes):
+        if NOT_A_CLASS.fullmatch(fold(name)):
+            raise UserError(
+                f"in {root}, the folder '{name}' stands beside the class folders, and seems to hold images without "
+                "labels. Move it elsewhere, or rename it if it is a class."
+            )
 
 
 def _unwrap_domains(images: list[ImageFile]) -> list[ImageFile]:
@@ -107,17 +143,19 @@ def _refuse_unclear_levels(root: Path, layout: set[tuple[str, ...]]) -> None:
 
 
 def _with_groups(images: list[ImageFile]) -> list[ImageFile]:
-    """A class's subfolders are groups, from the first level at which there are several."""
+    """A class's subfolders are groups, from the first level at which there are several. One name is one group."""
+    layout = {image.folders for image in images}
     subfolders = defaultdict(set)
-    for folders in {image.folders for image in images}:
+    for folders in layout:
         subfolders[folders[:2]].add(folders[2:])
-    shared = {
-        key: len(list(takewhile(lambda level: len(set(level)) == 1, zip(*paths, strict=False))))
-        for key, paths in subfolders.items()
-    }
-
-    def grouped(image: ImageFile) -> ImageFile:
-        own = image.folders[2 + shared[image.folders[:2]] :]
-        return replace(image, group=f"{image.folders[0]}/{image.split}/{own[0]}") if own else image
-
-    return list(map(grouped, images))
+    shared_levels = {key: shared_length(paths) for key, paths in subfolders.items()}
+    group_of = {}
+    for folders in layout:
+        own = folders[2 + shared_levels[folders[:2]] :]
+        group_of[folders] = fold(own[0]) if own else ""
+    # A class's only subfolder is a group if that name is one elsewhere.
+    names = set(group_of.values())
+    for folders in layout:
+        if not group_of[folders]:
+            group_of[folders] = next((fold(name) for name in folders[2:] if fold(name) in names), "")
+    return [replace(image, group=group_of[image.folders]) for image in images]

@@ -65,7 +65,7 @@ def draw_validation(
 ) -> list[np.ndarray]:
     """`given`, with a share of each class held out in the domains that have no validation set.
 
-    `clusters` numbers the rows of all the domains in turn. No cluster ends up in both training and validation.
+    `clusters` numbers the rows of all the domains in turn. A cluster is held out whole, or not at all.
     """
     parts, starts = np.concatenate(given), np.cumsum([0, *map(len, given)])
     clusters = np.arange(len(parts)) if clusters is None else clusters
@@ -93,7 +93,6 @@ def draw_validation(
             if can_move and all(held[j] + n < len(strata[j]) for j, n in taken.items()):  # each class still trains
                 for row, j in members.pop(cluster):
                     parts[row], held[j] = "val", held[j] + 1
-    parts[(parts == "val") & np.isin(clusters, clusters[parts == "train"])] = "skipped"  # the data's own split leaked
     return np.split(parts, starts[1:-1])
 
 

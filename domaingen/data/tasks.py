@@ -7,13 +7,14 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from domaingen.data.copies import Images
 from domaingen.data.domains import Dataset, Domain
 from domaingen.data.folders import LAYOUT, fold
-from domaingen.data.images import Decoded
+from domaingen.data.images import TOO_FEW_BITS, Decoded, use_too_few_bits
+from domaingen.data.leaks import Guard
 from domaingen.data.splits import SourceData, Split, draw_validation, given_parts
 from domaingen.errors import UserError, note
 from domaingen.options import NO_TARGET, Flags, Options
@@ -21,6 +22,13 @@ from domaingen.storage import digest
 
 MAX_SEEN_SHARE = 0.9  # of a target; what is left beyond it is more likely copies that went unnoticed
 REMEMBERED_TASKS = 8
+
+
+class LeftOut(NamedTuple):
+    path: str
+    domain: str
+    part: str  # the set that it would have been in: train, val or test
+    reason: str
 
 
 @dataclass(frozen=True)
@@ -31,8 +39,11 @@ class Task:
     unseen_classes: list[str]  # the target's alone: numbered after the others, and never predicted
     data_hash: str
     domain_hashes: dict[str, str]  # of each domain's files, at whatever size they are read
-    as_declared: bool  # see viewing.py
-    left_out: dict[str, int]  # validation and test images that training has seen
+    viewer: int  # how its files were read: see viewing.py
+    seen: list[LeftOut]  # validation and test images that training has seen
+    unreadable: list[LeftOut]
+    left_out_hash: str  # tells test sets apart; empty if the guard took no image out
+    grouped_by: str  # what the groups come from, if there are any
     guards: str  # a hash of the splits, where guarding against leaks has changed them
 
 
@@ -95,11 +106,9 @@ def class_gaps(present: Mapping[str, set[str]], classes: Sequence[str]) -> list[
 def content_problems(domain: Domain, decoded: Decoded) -> list[str]:
     """What makes one of a user's domains unfit to train or test on."""
     problems = []
-    if sum(facts.faint for facts in decoded.facts) > 0.9 * len(decoded.facts):
-        problems.append(
-            f"the images of '{domain.name}', such as {domain.paths[0]}, come out nearly black or blank: they use a "
-            "small part of their bit depth, as 12-bit values in a 16-bit file do. Scale them to the full range."
-        )
+    if use_too_few_bits(decoded.facts):
+        example = next(path for path, facts in zip(domain.paths, decoded.facts, strict=True) if facts.faint)
+        problems.append(f"the images of '{domain.name}', such as {example}, come out {TOO_FEW_BITS}")
     classes = defaultdict(set)
     for split, name in set(zip(domain.splits, domain.classes, strict=True)):
         classes[split].add(fold(name))
@@ -130,34 +139,53 @@ def _decode(dataset: Dataset, domains: Mapping[str, Domain], options: Options) -
     return decoded
 
 
-def _parts(
-    dataset: Dataset, domains: Mapping[str, Domain], decoded: Mapping[str, Decoded], options: Options
-) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
-    """The part of each row: by the plain protocol, and once a user's images are guarded against leaks."""
-    benchmark, target = dataset.benchmark, options.target
-    given = {name: given_parts(benchmark, domains[name], decoded[name].errors) for name in domains}
-    plain = dict(zip(domains, draw_validation(dataset, [*domains.values()], [*given.values()], options), strict=True))
-    if target in domains:
-        tested = ("val",) if benchmark.tests_on_val else ("train", "val", "test")
-        plain[target] = np.select(
-            [np.isin(plain[target], tested), plain[target] == "fresh"], ["test", "fresh"], "skipped"
-        )
-    if not benchmark.is_own:
-        return plain, plain
-    sources = [domain for name, domain in domains.items() if name != target]
-    images = Images(sources, [decoded[domain.name] for domain in sources])
-    drawn = draw_validation(dataset, sources, [given[domain.name] for domain in sources], options, images.clusters())
-    guarded = {domain.name: parts for domain, parts in zip(sources, drawn, strict=True)}
-    if target in domains:
-        seen = Images([domains[target]], [decoded[target]]).seen_in(images)
-        if seen.mean() > MAX_SEEN_SHARE:
+Parts = dict[str, np.ndarray]  # for each row of each domain: train, val, test, fresh or skipped
+
+
+def _unguarded_parts(dataset: Dataset, domains: Mapping[str, Domain], given: Parts, options: Options) -> Parts:
+    """By a benchmark's protocol."""
+    drawn = draw_validation(dataset, list(domains.values()), list(given.values()), options)
+    parts = dict(zip(domains, drawn, strict=True))
+    if options.target in domains:
+        target = parts[options.target]
+        tested = ("val",) if dataset.benchmark.tests_on_val else ("train", "val", "test")
+        parts[options.target] = np.select([np.isin(target, tested), target == "fresh"], ["test", "fresh"], "skipped")
+    return parts
+
+
+def _guarded_parts(
+    dataset: Dataset, domains: Mapping[str, Domain], given: Parts, options: Options
+) -> tuple[Parts, list[LeftOut]]:
+    """For a user's own images: no picture or group that trains is also in the validation or the test set."""
+    sources = [domain for domain in domains.values() if domain.name != options.target]
+    guard = Guard(sources, options.cache_dir)
+    pooled = np.concatenate([given[domain.name] for domain in sources])
+    is_used = np.isin(pooled, ("train", "val"))
+
+    seen = guard.seen_by_training(pooled == "train", pooled == "val") if "val" in pooled else {}
+    left_out = [LeftOut(guard.paths[row], guard.strata[row][0], "val", seen[row]) for row in sorted(seen)]
+    pooled[list(seen)] = "skipped"
+    kept = np.split(pooled, np.cumsum([len(domain.classes) for domain in sources])[:-1])
+    needs_drawing = options.val_fraction and any("val" not in own for own in kept)
+    drawn = draw_validation(dataset, sources, kept, options, guard.clusters()) if needs_drawing else kept
+    parts = {domain.name: own for domain, own in zip(sources, drawn, strict=True)}
+
+    if options.target in domains:
+        target = domains[options.target]
+        seen = guard.seen_in_sources(target, is_used)
+        seen = {row: reason for row, reason in seen.items() if given[target.name][row] != "skipped"}
+        if len(seen) > MAX_SEEN_SHARE * len(target.paths):
+            row = next(iter(seen))
             raise UserError(
-                f"the sources have {seen.sum()} of the {len(seen)} images of the target '{target}', or their "
-                "groups, so nothing unseen is left to test on. Remove the copy, or leave it out with "
-                "--sources; if group names start again in each domain, make them unique."
+                f"the sources have {len(seen)} of the {len(target.paths)} images of the target '{target.name}', or "
+                f"their groups, so nothing unseen is left to test on: {target.paths[row]} is {seen[row]}. Remove the "
+                "copy, or leave it out with --sources. If the names of groups start again in each domain, give "
+                "--groups-per-domain."
             )
-        guarded[target] = np.where(seen, "skipped", plain[target])
-    return plain, guarded
+        left_out += [LeftOut(target.paths[row], target.name, "test", reason) for row, reason in seen.items()]
+        parts[target.name] = np.where(given[target.name] == "skipped", "skipped", "test")
+        parts[target.name][list(seen)] = "skipped"
+    return parts, left_out
 
 
 def load_task(dataset: Dataset, options: Options, sources: Sequence[str]) -> Task:
@@ -180,12 +208,16 @@ def _load_task(dataset: Dataset, options: Options, sources: Sequence[str]) -> Ta
     names = [*sources] if options.target == NO_TARGET else [*sources, options.target]
     domains = {name: dataset.domains[name].sample(options.max_images) for name in names}
     decoded = _decode(dataset, domains, options)
-    plain, parts = _parts(dataset, domains, decoded, options)
-    lost = {name: int(np.sum(parts[name] == "skipped") - np.sum(plain[name] == "skipped")) for name in names}
-    left_out = {"val": sum(lost[name] for name in sources), "test": lost.get(options.target, 0)}
-    for part, number in left_out.items():
-        if number:
-            note(f"note: {number} image(s) leave the {part} set, because training has seen them or their group")
+    given = {name: given_parts(dataset.benchmark, domains[name], decoded[name].errors) for name in names}
+    unguarded = _unguarded_parts(dataset, domains, given, options)
+    parts, seen = _guarded_parts(dataset, domains, given, options) if dataset.benchmark.is_own else (unguarded, [])
+    for part, number in Counter(image.part for image in seen).items():
+        note(f"note: {number} image(s) leave the {part} set, because training has seen them or their group")
+    unreadable = [
+        LeftOut(domains[name].paths[row], name, "test" if name == options.target else "train", f"unreadable: {reason}")
+        for name in names
+        for row, reason in decoded[name].errors.items()
+    ]
 
     name_class = class_namer([domains[name] for name in sources])
     class_of = {spelling: name_class(spelling) for domain in domains.values() for spelling in set(domain.classes)}
@@ -218,7 +250,9 @@ def _load_task(dataset: Dataset, options: Options, sources: Sequence[str]) -> Ta
 
     test, fresh = (split(options.target, part) if options.target in domains else None for part in ("test", "fresh"))
     files = {name: [facts.file or facts.picture for facts in decoded[name].facts] for name in names}
-    is_plain = all(np.array_equal(plain[name], parts[name]) for name in names)
+    untested = [image.path for image in seen if image.part == "test"]
+    hash_of = dict(zip(domains[names[-1]].paths, files[names[-1]], strict=False))
+    is_plain = all(np.array_equal(unguarded[name], parts[name]) for name in names)
     return Task(
         SourceData(classes, [split(name, "train") for name in sources], [split(name, "val") for name in sources]),
         test,
@@ -226,7 +260,10 @@ def _load_task(dataset: Dataset, options: Options, sources: Sequence[str]) -> Ta
         unseen,
         dataset.origin or digest({name: content(name, decoded[name].hashes) for name in names}),
         {name: dataset.origin or content(name, files[name]) for name in names},
-        dataset.benchmark.is_own,
-        left_out,
+        dataset.benchmark.reading(options).viewer,
+        seen,
+        unreadable,
+        digest(sorted(hash_of[path] for path in untested)) if untested else "",
+        dataset.grouped_by,
         "" if is_plain else digest([parts[name].tolist() for name in names]),
     )

@@ -4,6 +4,7 @@ What Pillow cannot read faithfully raises a ValueError that says why.
 """
 
 import io
+import re
 import struct
 from contextlib import suppress
 from functools import lru_cache
@@ -16,9 +17,23 @@ PngImagePlugin.MAX_TEXT_CHUNK = 16 << 20  # a colour profile can be larger than 
 FLOAT_OVERSHOOT = 0.05  # resampling leaves values a little outside 0 to 1
 REMEDY = "save it as an 8-bit PNG"
 
+# A model predicts from files as they were read for its training, so each way of reading keeps its number.
+PLAIN = 1  # for the benchmarks: upright and on white
+DECLARED = 2  # also by the file's colour profile and bit depth
+FAITHFUL = 3  # also by the tags that say which value is white or transparent, and whether alpha is a band
+
 
 def has_deep_pixels(image: Image.Image) -> bool:
     return image.mode.startswith("I") or image.mode == "F"
+
+
+def is_stored_deep(image: Image.Image) -> bool:
+    """Whether a file has over 8 bits a channel. Pillow keeps only the top 8 of colour, so ask before loading."""
+    if has_deep_pixels(image) or image.info.get("bits", 8) > 8:
+        return True
+    if image.format == "PPM":
+        return any(tile.codec_name == "ppm" and tile.args[-1] > 255 for tile in image.tile)  # type: ignore[attr-defined]
+    return any(re.search(r";16[BLN]", str(tile.args)) for tile in getattr(image, "tile", ()))
 
 
 def refuse_partial_reads(image: Image.Image) -> None:
@@ -37,8 +52,12 @@ def refuse_partial_reads(image: Image.Image) -> None:
         raise ValueError(f"it holds 16-bit colour band by band; {REMEDY}")
 
 
-def declared_bits(image: Image.Image) -> int:
-    return image.info.get("bits") or getattr(image, "tag_v2", {}).get(BITSPERSAMPLE, (16,))[0]
+def declarations(image: Image.Image) -> dict[str, int]:
+    """What a TIFF's tags say of its values, to be kept in `info`: a copy of an image loses the tags."""
+    tags = getattr(image, "tag_v2", {})
+    if BITSPERSAMPLE not in tags:
+        return {}
+    return {"bits": tags[BITSPERSAMPLE][0], "white_is_zero": tags.get(PHOTOMETRIC_INTERPRETATION) == 0}
 
 
 def declared_white(image: Image.Image, values: np.ndarray) -> float:
@@ -46,7 +65,7 @@ def declared_white(image: Image.Image, values: np.ndarray) -> float:
         if values.min() < -FLOAT_OVERSHOOT or values.max() > 1 + FLOAT_OVERSHOOT:
             raise ValueError(f"its floating-point values are outside 0 to 1; {REMEDY}")
         return 1
-    bits = declared_bits(image)
+    bits = image.info.get("bits", 16)
     if bits > 16 or values.min() < 0 or values.max() >= 2**bits:
         raise ValueError(f"its signed or 32-bit values declare no white; {REMEDY}")
     return 2**bits - 1
@@ -73,29 +92,51 @@ def to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
     return transform if abs(change).max() > 2 else None
 
 
-def as_viewed(image: Image.Image, as_declared: bool) -> Image.Image:
-    """It may change `image`. Without `as_declared`, the file's colour profile and bit depth are not consulted."""
-    if as_declared:
+def in_eight_bits(image: Image.Image, viewer: int) -> Image.Image:
+    """A greyscale image of more bits, with its transparency."""
+    values = np.nan_to_num(np.asarray(image, dtype=np.float32))
+    white = guessed_white(image, values) if viewer == PLAIN else declared_white(image, values)
+    levels = np.rint(values.clip(0, white) * (255 / white)).astype(np.uint8)
+    if viewer == FAITHFUL and image.info.get("white_is_zero"):  # Pillow inverts only up to 8 bits
+        levels = 255 - levels
+    if viewer == FAITHFUL and "transparency" in image.info:
+        levels[values == image.info["transparency"]] = 255
+    return Image.fromarray(levels)
+
+
+def is_another_band(opacity: Image.Image, colours: Image.Image) -> bool:
+    """Whether alpha holds a measurement such as infrared: it neither shows a whole picture nor cuts one out."""
+    counts = np.array(opacity.histogram()) / (opacity.width * opacity.height)
+    cuts_out = 0.2 < counts[0] < 1
+    holds_a_picture = np.ptp(colours.getextrema(), axis=1).max() > 8
+    return bool(counts[255] < 0.02 and holds_a_picture and not cuts_out)
+
+
+def as_viewed(image: Image.Image, viewer: int) -> Image.Image:
+    """It may change `image`."""
+    if viewer != PLAIN:
         refuse_partial_reads(image)
     image.load()
     with suppress(SyntaxError, ValueError, TypeError, struct.error):  # sound pixels beside unreadable EXIF
         ImageOps.exif_transpose(image, in_place=True)
-    profile, opacity = image.info.get("icc_profile") if as_declared else None, None
+    profile = None if viewer == PLAIN else image.info.get("icc_profile")
     if has_deep_pixels(image):
-        values = np.nan_to_num(np.asarray(image, dtype=np.float32))
-        white = (declared_white if as_declared else guessed_white)(image, values)
-        image = Image.fromarray(np.rint(values.clip(0, white) * (255 / white)).astype(np.uint8))
+        image = in_eight_bits(image, viewer)
+    opacity = None
     if image.has_transparency_data:
-        opacity = (image := image.convert("RGBA")).getchannel("A")
+        image = image.convert("RGBA")
+        opacity = image.getchannel("A")
     if profile:
         mode = {b"GRAY": "L", b"CMYK": "CMYK"}.get(profile[16:20], "RGB")
-        if transform := to_srgb(profile, mode):
+        transform = to_srgb(profile, mode)
+        if transform:
             image = transform.apply(image.convert(mode))
     image = image if image.mode == "RGB" else image.convert("RGB")
-    if opacity:
-        image = image.copy()
-        image.putalpha(opacity)
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
-        if as_declared and np.ptp(opacity.getextrema()) > 64 and np.min(image.getextrema()) > 239:
-            raise ValueError("it is white on transparency, and so blank on white; save it on a dark background")
+    if opacity is None or (viewer == FAITHFUL and is_another_band(opacity, image)):
+        return image
+    image = image.copy()
+    image.putalpha(opacity)
+    image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
+    if viewer != PLAIN and np.ptp(opacity.getextrema()) > 64 and np.min(image.getextrema()) > 239:
+        raise ValueError("it is white on transparency, and so blank on white; save it on a dark background")
     return image

@@ -86,7 +86,7 @@ class Network(nn.Module):
     def reading(self) -> Reading:
         """How it wants its images."""
         spec = self.spec
-        return Reading(spec.input_shape[1], spec.input_shape[0], spec.interpolation, spec.pad, spec.as_declared)
+        return Reading(spec.input_shape[1], spec.input_shape[0], spec.interpolation, spec.pad, spec.viewer)
 
     def _autocast(self, x: Tensor) -> AbstractContextManager[Any]:
         return torch.autocast(x.device.type, HALVES[self.precision]) if self.precision in HALVES else nullcontext()

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from domaingen.cli import program
+from domaingen.data.viewing import DECLARED, PLAIN
 from domaingen.errors import UserError
 from domaingen.networks.network import Network
 from domaingen.storage import FORMAT_VERSION, atomic_write
@@ -52,6 +53,8 @@ def read_checkpoint(path: Path, whole: bool = True) -> dict[str, Any]:
             ) from error
     if version > FORMAT_VERSION:
         raise UserError(f"{path} has format {version}, and this release reads up to {FORMAT_VERSION}. Upgrade it.")
+    if version < 3 and isinstance(content.get("spec"), dict):
+        content["spec"]["viewer"] = DECLARED if content["spec"].pop("as_declared", False) else PLAIN
     if whole and "backbone_file" in content:
         if not (other := path.resolve().parent / content.pop("backbone_file")).is_file():
             raise Damaged(

@@ -113,6 +113,20 @@ class Comparison:
                 grid.append([f"{setting.label}: {name}", *self.cells(setting, by_class[name], mean_and_spread)])
         return grid
 
+    def left_out(self, header: list[str]) -> list[list[str]]:
+        """Rows that end a table with this header: how many images the leak guard took out of each set."""
+        labels = defaultdict(list)
+        for setting in self.settings if "mean" in header else self.untested:
+            counts = {target: count for target, (count, _) in setting.test_sets.items()}
+            counts["validation"] = max(record.left_out("val") for record in setting.records)
+            labels[tuple(counts.get(column, 0) for column in header[1:])].append(setting.label)
+        rows = []
+        for cells, names in labels.items():
+            title = "images left out" + (f" of {', '.join(names)}" if len(labels) > 1 else "")
+            if any(cells):
+                rows.append([title, *(str(count or "") for count in cells)])
+        return rows
+
     def without_a_target(self) -> list[list[str]]:
         scores = {"val_acc": "validation"} | ({"val_balanced_acc": "balanced"} if self.is_uneven else {})
         rows = ([it.label, *(_validation(it, score) or MISSING for score in scores)] for it in self.untested)
@@ -123,7 +137,10 @@ class Comparison:
         for setting, baseline in product(self.settings, repeat=2):
             if name := setting.measured_against(baseline):
                 ours, theirs = setting.scores(score), baseline.scores(score)
-                differences = {run: ours[run] - theirs[run] for run in ours.keys() & theirs.keys()}
+                comparable = dict(setting.test_sets.items() & baseline.test_sets.items())
+                differences = {
+                    run: ours[run] - theirs[run] for run in ours.keys() & theirs.keys() if run[0] in comparable
+                }
                 cells, paired = self.cells(setting, differences, mean_and_interval), sorted(dict(differences.keys()))
                 if cells[-1] == MISSING and len(paired) > 1 and (partial := over_targets(differences, paired)):
                     cells[-1] = f"{mean_and_interval(partial)} on {len(paired)} targets"
@@ -145,6 +162,7 @@ class Comparison:
                     others = over_targets(setting.scores(score), covered)
                     row[score] = round(mean(others), 4) if others else None
                 row["guessing"] = sum(bool(run.get("guessing")) for run in setting.records if run["target"] in covered)
+                row["n_left_out"] = sum(setting.test_sets.get(name, (0, ""))[0] for name in covered)
                 rows += [row] if covered else []
         return rows
 

@@ -36,7 +36,7 @@ Shown = list[tuple[str, Record, Path]]  # for each method: its label, its run an
 
 
 def _read_csv(path: Path) -> list[dict[str, str]]:
-    return [row for _, row in read_table(path, ())] if path.exists() else []
+    return list(read_table(path, ()).rows.values()) if path.exists() else []
 
 
 def _read_sample(folder: Path) -> dict[str, np.ndarray]:

@@ -47,9 +47,15 @@ class Setting:
     def targets(self) -> set[str]:
         return {record["target"] for record in self.records}
 
+    @property
+    def test_sets(self) -> dict[str, tuple[int, str]]:
+        return {record["target"]: record.test_set for record in self.records}
+
     def measured_against(self, other: "Setting") -> str:
         """What to call `other` if it is this one's baseline: the two must differ in one thing alone."""
         changed = [key for key, value in self.config.items() if other.config.get(key, value) != value]
+        if changed == ["groups"]:  # these are other splits, not another method
+            return ""
         if changed == ["method"]:
             return other.method if other.method in self.lineage else ""
         if len(changed) == 1 and changed[0] not in other.overrides:  # an ablation, or another backbone
@@ -88,6 +94,7 @@ def _as_asked(record: Record) -> tuple[dict[str, Any], dict[str, Any]]:
         overrides = {key: value for key, value in asked.items() if key not in (*FAMILY, "sources")}
     overrides = {key: value for key, value in overrides.items() if key in asked or key not in chosen}
     config |= dict.fromkeys(chosen, CHOSEN) | asked
+    config["groups"] = record.get("grouped_by") or "none"
     return config, overrides | {key: config[key] for key in ("sources", "search") if config[key]}
 
 
@@ -113,6 +120,7 @@ def _join_over_targets(settings: list[Setting]) -> list[Setting]:
         key = [
             {name: setting.config[name] for name in names},
             setting.config.get("precision"),
+            setting.config["groups"],
             NO_TARGET in setting.targets,
         ]
         by_command[json.dumps(key, sort_keys=True)].append(setting)
@@ -128,6 +136,20 @@ def _join_over_targets(settings: list[Setting]) -> list[Setting]:
             others = []
         joined += [first, *others]
     return joined
+
+
+def _by_test_set(setting: Setting) -> list[Setting]:
+    """One row if each target has one test set. Otherwise the newest sets make a row, the ones before them the next."""
+    test_sets: dict[str, list[tuple[int, str]]] = defaultdict(list)
+    rows = defaultdict(list)
+    for record in sorted(setting.records, key=lambda record: record.finished_at, reverse=True):
+        known = test_sets[record["target"]]
+        if record.test_set not in known:
+            known.append(record.test_set)
+        rows[known.index(record.test_set)].append(record)
+    if len(rows) == 1:
+        return [setting]
+    return [Setting(setting.config | {"test_set": age + 1}, setting.overrides, rows[age][::-1]) for age in rows]
 
 
 def _describe(value: Any) -> str:
@@ -157,8 +179,9 @@ def rows_of(records: list[Record]) -> list[Setting]:
         key = json.dumps([config, record["target"] == NO_TARGET], sort_keys=True)
         by_config.setdefault(key, Setting(config, overrides, [])).records.append(record)
     for setting in by_config.values():
-        setting.records = list({(record["target"], record["seed"]): record for record in setting.records}.values())
-    settings = _join_over_targets(list(by_config.values()))
+        newest = {(record["target"], record["seed"], record.test_set): record for record in setting.records}
+        setting.records = list(newest.values())
+    settings = [row for setting in _join_over_targets(list(by_config.values())) for row in _by_test_set(setting)]
     for untested in (False, True):
         _label([setting for setting in settings if (NO_TARGET in setting.targets) == untested])
     return sorted(settings, key=lambda s: ("backbone" in s.config, s.family, s.lineage[0], len(s.lineage), s.label))

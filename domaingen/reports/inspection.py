@@ -1,30 +1,35 @@
 """`datasets.py check`: what a dataset holds and what is wrong with it, before any training."""
 
+import io
 from collections import Counter, defaultdict
 from collections.abc import Mapping
+from contextlib import redirect_stderr
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 
 from domaingen.data.domains import Dataset, Domain
 from domaingen.data.folders import LAYOUT, fold
 from domaingen.data.images import Decoded, decode_all
+from domaingen.data.leaks import Guard
+from domaingen.data.splits import count
 from domaingen.data.tasks import (
     class_gaps,
     class_namer,
     content_problems,
     in_class_order,
+    load_task,
     unreadable_files,
     unreadable_message,
 )
 from domaingen.errors import UserError
-from domaingen.options import Options
+from domaingen.options import NO_TARGET, Options
 from domaingen.reports.plotting import contact_sheet, save_figure
 from domaingen.reports.tables import as_text
-from domaingen.storage import slug
+from domaingen.storage import slug, write_csv
 
 SHEET_CLASSES, SHEET_DOMAINS, SHEET_SIDE = 16, 12, 80
+SHOWN = 20  # images that are left out
 
 
 def repeated_images(dataset: Dataset, decoded: Mapping[str, Decoded]) -> tuple[list[str], int]:
@@ -46,7 +51,47 @@ def repeated_images(dataset: Dataset, decoded: Mapping[str, Decoded]) -> tuple[l
     return lines, others
 
 
-def check(dataset: Dataset, cache_dir: Path, out: Path) -> None:
+def show_splits(dataset: Dataset, options: Options) -> list[str]:
+    """Prints what a run on each target will train, validate and test on. Returns why any of them will be refused."""
+    table = [["target", "train", "val", "test", "left out of val", "left out of test"]]
+    refusals = []
+    left_out = []
+    targets = [*dataset.domains, NO_TARGET] if len(dataset.domains) > 1 else [NO_TARGET]
+    for target in targets:
+        sources = [name for name in dataset.domains if name != target]
+        try:
+            with redirect_stderr(io.StringIO()):  # the table says what training's notes would
+                task = load_task(dataset, replace(options, target=target), sources)
+        except UserError as error:
+            refusals.append(f"with --target {target}, {error}")
+            continue
+        lost = Counter(image.part for image in task.seen)
+        sizes = [count(task.sources.train), count(task.sources.val), len(task.test or ()), lost["val"], lost["test"]]
+        table.append([target, *map(str, sizes)])
+        left_out += [{"target": target, **image._asdict()} for image in task.seen]
+    print(f"\nWhat training will use, with seed {options.seed}:\n\n{as_text(table)}\n")
+
+    guard = Guard(list(dataset.domains.values()), options.cache_dir)
+    sizes = np.bincount(guard.clusters()).tolist()
+    if together := [size for size in sizes if size > 1]:
+        print(
+            f"note: {sum(together)} images form {len(together)} sets of copies, look-alikes or groups. A drawn "
+            "validation split keeps each set on one side."
+        )
+    if not guard.trusts_closeness:
+        print("note: images of different classes look alike, so only identical pixels and groups count as seen")
+    listing = options.out / f"{slug(dataset.name)}-left-out.csv"
+    listing.unlink(missing_ok=True)
+    if left_out:
+        write_csv(listing, left_out)
+        lines = list(dict.fromkeys(f"\n  {row['path']} is {row['reason']}" for row in left_out))
+        print(f"warning: training leaves out {len(lines)} image(s), all listed in {listing}:{''.join(lines[:SHOWN])}")
+    return refusals
+
+
+def check(dataset: Dataset, options: Options) -> None:
+    cache_dir = options.cache_dir
+    out = options.out
     domains = list(dataset.domains.values())
     reading = dataset.benchmark.reading(Options())
     decoded = {domain.name: domain.load(reading, cache_dir) for domain in domains}
@@ -73,8 +118,6 @@ def check(dataset: Dataset, cache_dir: Path, out: Path) -> None:
         leaks, copies = repeated_images(dataset, decoded)
         if leaks:
             print(f"warning: {len(leaks)} duplicate image(s) can cross splits, domains or classes:{''.join(leaks)}")
-            if dataset.benchmark.is_own:
-                print("Training keeps each on one side of its split, and tests on none that a source has.")
         if copies:
             print(f"note: {copies} duplicate image(s) stay within one split and class")
     known, unreadable = unreadable_files(dataset, decoded)
@@ -102,5 +145,7 @@ def check(dataset: Dataset, cache_dir: Path, out: Path) -> None:
         problems += content_problems(domain, decoded[domain.name])
     if len(domains) < 2:
         print("note: there is one domain, so there is no target: train with --target none")
+    if dataset.benchmark.is_own and not problems:
+        problems = show_splits(dataset, options)
     if problems:
         raise UserError("\n".join(problems))

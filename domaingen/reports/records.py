@@ -52,6 +52,15 @@ class Record:
     def finished_at(self) -> float:
         return self.get("finished_at") or 0.0
 
+    def left_out(self, part: str) -> int:
+        """How many images the leak guard took out of the `val` or the `test` set."""
+        return (self.get("n_left_out") or {}).get(part, 0)
+
+    @property
+    def test_set(self) -> tuple[int, str]:
+        """Tells apart the test sets that the guard has left of one target."""
+        return self.left_out("test"), self.get("left_out_hash") or ""
+
     def agrees_with(self, other: "Record") -> bool:
         pairs = ((self.get(name), other.get(name)) for name in SCORES)
         return all(ours is None or theirs is None or abs(ours - theirs) <= ROUNDING for ours, theirs in pairs)
@@ -65,7 +74,7 @@ def _number(cell: str, kind: type) -> Any:
 
 
 def _from_csv(path: Path) -> Iterator[Record]:
-    for line, row in read_table(path, ("run", *NEEDED)):
+    for line, row in read_table(path, ("run", *NEEDED)).rows.items():
         try:
             result: dict[str, Any] = {"data_hash": row["data_hash"]} | json.loads(row.get("details") or "{}")
             result |= {key: _number(row[key], float if key in SCORES else int) for key in SCORES + COUNTS if key in row}

@@ -69,7 +69,7 @@ def set_up(run: Run, build: type[Method]) -> tuple[Method, BackboneCache]:
     tune(run.device, options.precision in HALVES, options.deterministic)
     torch.manual_seed(options.seed)
     sizes = tuple(map(len, data.train))
-    method = build(options, Problem(tuple(data.classes), data.train[0].pixels.shape[1:], sizes, run.task.as_declared))
+    method = build(options, Problem(tuple(data.classes), data.train[0].pixels.shape[1:], sizes, run.task.viewer))
     return method, BackboneCache(method.network, run.config["dataset"], run.device, options.cache_dir)
 
 

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from domaingen.data.batches import Batch, Sources
 from domaingen.data.splits import SourceData
+from domaingen.data.viewing import PLAIN
 from domaingen.errors import UserError
 from domaingen.networks.network import Network
 from domaingen.options import ANY, NEURAL, Options
@@ -29,7 +30,7 @@ class Problem:
     classes: tuple[str, ...]
     input_shape: tuple[int, ...]
     domain_sizes: tuple[int, ...]
-    as_declared: bool = False  # how its files were read
+    viewer: int = PLAIN  # how its files were read
 
     def require_two_sources(self, who: str) -> None:
         if len(self.domain_sizes) < 2:

@@ -3,7 +3,10 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from domaingen.data.domains import Benchmark
+import torch
+
+from domaingen.data.domains import Benchmark, Dataset
+from domaingen.data.splits import given_parts
 from domaingen.errors import UserError, note
 from domaingen.networks.network import Backbone
 from domaingen.networks.timm_models import DINOV2_SMALL
@@ -102,7 +105,32 @@ def resolve(
     settings: Flags = {name: getattr(preset, name) for name in used} | flags
     options = replace(Options(**settings), recipe=recipe)
     check_combination(options, backbone, "features" in traits)
-    return options if options.a2 or options.a3 else replace(options, class_weights=True, aux_lr_ratio=0.1)
+    return options
+
+
+def without_effect(flags: Flags, options: Options, dataset: Dataset, sources: list[str], backbone: Backbone) -> Flags:
+    """Those of the flags that can change nothing in this run, each with the reason."""
+    reasons = {}
+    split_by_seed = [*sources, options.target] if dataset.benchmark.tests_on_val else sources
+    domains = [dataset.domains[name].sample(options.max_images) for name in split_by_seed if name in dataset.domains]
+    if "val_fraction" in flags and all("val" in given_parts(dataset.benchmark, domain) for domain in domains):
+        reasons["val_fraction"] = f"{dataset.name} has its own validation sets"
+    if not dataset.has_files:
+        reasons |= dict.fromkeys(("interpolation", "pad"), f"{dataset.name} is not read from image files")
+    if "features" in dataset.benchmark.traits:
+        reasons["image_size"] = f"{dataset.name} holds features, not images"
+    if not (options.a2 or options.a3):
+        reasons |= dict.fromkeys(("aux_lr_ratio", "class_weights", "schedule"), "a2 and a3 are 0")
+    if options.frozen:
+        reasons |= dict.fromkeys(("freeze_bn", "backbone_lr_ratio"), "the backbone is frozen")
+    elif "freeze_bn" in flags or "backbone_lr_ratio" in flags:
+        with torch.device("meta"):
+            layers = backbone.build((3, options.image_size, options.image_size))[0]
+        if not any(isinstance(layer, torch.nn.BatchNorm2d) for layer in layers.modules()):
+            reasons["freeze_bn"] = f"{backbone.name} has no BatchNorm"
+        if not list(layers.parameters()):
+            reasons["backbone_lr_ratio"] = f"{backbone.name} has no layers below its hidden ones"
+    return {name: reason for name, reason in reasons.items() if name in flags}
 
 
 def check_combination(options: Options, backbone: Backbone, on_features: bool) -> None:

@@ -51,6 +51,8 @@ def execute(run: Run, fit: Callable[[Run], Scores], is_intact: Callable[[Run], b
     with exclusive(run.folder):
         if not any(run.folder.glob("[!.]*")):  # 0.2.1's runs stay without
             write_json(run.folder / "code.json", {"code": run.code})
+        if left_out := run.task.seen + run.task.unreadable:
+            write_csv(run.folder / "left_out.csv", (image._asdict() for image in left_out))
         if not (run.result() and is_intact(run)):
             _finish(run, fit(run))
         elif (run.folder / "code.json").exists():
@@ -71,7 +73,9 @@ def _finish(run: Run, scores: Scores) -> None:
         "n_train": count(sources.train),
         "n_val": count(sources.val),
         "n_test": len(run.task.test or ()),
-        "n_left_out": run.task.left_out,
+        "n_left_out": {part: sum(image.part == part for image in run.task.seen) for part in ("val", "test")},
+        "left_out_hash": run.task.left_out_hash,
+        "grouped_by": run.task.grouped_by,
         "sources": [split.domain for split in sources.train],
         "classes": sources.classes,
         "data_hash": run.task.data_hash,

@@ -14,11 +14,11 @@ from domaingen.data.tasks import Task, choose_domains, load_task
 from domaingen.errors import UserError, note
 from domaingen.hardware import fastest_precision, pick_device
 from domaingen.networks.int8 import has_int8
-from domaingen.options import NAMED_WEIGHTS, NO_TARGET, Flags, Options
+from domaingen.options import NAMED_WEIGHTS, NO_TARGET, Flags, Options, flag
 from domaingen.storage import digest, file_digest, slug
 from domaingen.training.algorithm import find_method
 from domaingen.training.fingerprint import fingerprint
-from domaingen.training.presets import FindBackbone, resolve
+from domaingen.training.presets import FindBackbone, resolve, without_effect
 from domaingen.training.scores import describe
 
 CHOOSE_THE_PRESET = ("method", "target", "seed", "recipe", "backbone", "frozen", "anchored", "precision")
@@ -60,6 +60,8 @@ class Run:
         result = self.result()
         scores = describe(result, train="sources", val="validation", test="target", fresh="fresh images")
         warning = f"; {GUESSING}" if result.get("guessing") else ""
+        if left_out := len(self.task.seen + self.task.unreadable):
+            warning += f"; {left_out} image(s) left out, listed in left_out.csv"
         return f"{result['method']} on {result['dataset']}, target {result['target']}: {scores}{warning}\n{self.folder}"
 
 
@@ -119,6 +121,12 @@ def resolve_for(flags: Flags, dataset: Dataset, find_backbone: FindBackbone) -> 
         "sources": subset,
     }
     options = resolve(method, flags, dataset.benchmark, dataset.side_of(sources), find_backbone)
+    flags = {name: value for name, value in flags.items() if name in ("method", *method.option_names())}
+    if idle := without_effect(flags, options, dataset, sources, find_backbone(options.backbone)):
+        for name, reason in idle.items():
+            note(f"note: {flag(name)} has no effect, because {reason}")
+        flags = {name: value for name, value in flags.items() if name not in idle}
+        options = resolve(method, flags, dataset.benchmark, dataset.side_of(sources), find_backbone)
     if options.precision == "auto":
         options = replace(options, precision=fastest_precision(device, bool(find_backbone(options.backbone).load)))
     if options.precision == "int8" and not (options.frozen and has_int8(device)):

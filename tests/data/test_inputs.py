@@ -335,7 +335,7 @@ def test_any_change_to_an_image_reaches_the_cache_and_the_hash(train, folder, tm
     (folder / "post/one/000.png").unlink()
     names.append(run().folder.name)
     assert len(set(names)) == 4
-    assert len(list(tmp_path.glob("cache/*/*.u8"))) == 3
+    assert len(list(tmp_path.glob("cache/*-8px/*.u8"))) == 3
     monkeypatch.setattr(images, "decode_all", None)
     assert isinstance(run().task.test.pixels, np.memmap)
 

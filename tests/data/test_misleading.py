@@ -2,22 +2,24 @@
 
 import io
 import shutil
+import struct
+import zlib
 
 import numpy as np
 import pytest
-import torch
 from helpers import noise, paths_in, pictures, same_weights, write_folder, write_made
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageCms
 
 from datasets import OWN
-from domaingen.data.copies import similar_pairs
 from domaingen.data.domains import Dataset, Domain
 from domaingen.data.images import Reading, decode_all
 from domaingen.data.splits import draw_validation, given_parts
+from domaingen.data.viewing import DECLARED
 from domaingen.errors import UserError
 from domaingen.options import Options
+from predict import Predictor
 from report import report
 
 
@@ -141,11 +143,50 @@ def test_what_cannot_be_shown_faithfully_is_refused_with_its_cause():
     assert "outside 0 to 1" in decoded(Image.fromarray(RAMP.astype(np.float32)), "TIFF").errors[0]
 
 
-def test_twelve_bits_in_sixteen_are_refused(train, folder):
+def test_tags_for_white_and_for_transparency_are_followed_in_sixteen_bits():
+    deep = RAMP.astype(np.uint16) * 257
+    Image.fromarray(65535 - deep).save(content := io.BytesIO(), "TIFF")
+    black_is_zero, white_is_zero = (struct.pack("<HHIH", 262, 3, 1, value) for value in (1, 0))
+    negative = content.getvalue().replace(black_is_zero, white_is_zero)
+    for source in (negative, Image.open(io.BytesIO(negative))):
+        np.testing.assert_array_equal(decode_all([source], Reading(16)).pixels[0, 0], RAMP)
+    assert decode_all([negative], Reading(16, viewer=DECLARED)).pixels[0, 0, 0, 0] == 255  # as format 2 was trained
+    read = decoded(Image.fromarray(deep), "PNG", transparency=257)
+    np.testing.assert_array_equal(read.pixels[0, 0], np.where(RAMP == 1, 255, RAMP))
+
+
+@pytest.mark.parametrize("infrared", [20 + RAMP.T // 2, RAMP.T, 0 * RAMP])
+def test_a_band_that_is_tagged_as_alpha_fades_nothing(infrared):
+    read = decoded(Image.fromarray(np.dstack([RAMP, RAMP, RAMP, infrared])), "TIFF")
+    np.testing.assert_array_equal(read.pixels[0, 0], RAMP)
+
+
+def write_deep_png(path, values):
+    """Pillow writes no 16-bit colour."""
+
+    def chunk(kind, content):
+        return struct.pack(">I", len(content)) + kind + content + struct.pack(">I", zlib.crc32(kind + content))
+
+    header = struct.pack(">IIBBBBB", values.shape[1], len(values), 16, 2 if values.ndim == 3 else 0, 0, 0, 0)
+    rows = zlib.compress(b"".join(b"\0" + row.astype(">u2").tobytes() for row in values))
+    path.write_bytes(b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", rows) + chunk(b"IEND", b""))
+
+
+@pytest.mark.parametrize(("mode", "scale"), [("L", 16), ("RGB", 4)])
+def test_few_bits_in_sixteen_are_refused_by_training_and_by_prediction(train, folder, mode, scale):
+    model = Predictor(train(folder, "deepall").folder)
     for path in pictures(folder / "post"):
-        Image.fromarray(np.array(Image.open(path), np.uint16) * 16).save(path)
-    with pytest.raises(UserError, match="nearly black"):
-        train(folder)
+        values = np.array(Image.open(path).convert(mode), np.uint16) * scale
+        write_deep_png(path, values)
+    for refused in (lambda: train(folder), lambda: model(folder), lambda: model(path), lambda: model(values)):
+        with pytest.raises(UserError, match="nearly black"):
+            refused()
+
+
+def test_one_dark_scene_among_deep_images_is_accepted_by_both(train, folder):
+    for i, path in enumerate(pictures(folder / "post")):
+        write_deep_png(path, np.array(Image.open(path), np.uint16) * (257 if i else 16))
+    assert len(Predictor(train(folder, "deepall").folder)(folder / "post")) == 30
 
 
 def test_a_rare_class_counts_equally_and_shows_in_the_last_lines(train, tmp_path):
@@ -167,12 +208,3 @@ def test_guessing_is_said_in_the_last_lines_and_in_the_table(train, tmp_path, cl
     assert "than guessing" in train(write_made(tmp_path / "noise", "abc", noise, 30)).summary()
     assert "than guessing" in report([tmp_path / "runs"], tmp_path / "report", figures=False)
     assert "than guessing" not in train(clean, steps=60).summary()
-
-
-def test_black_backgrounds_can_be_compared_once_training_has_flushed_denormals():
-    thumbnails = np.random.default_rng(0).integers(256, size=(500, 8, 8, 3), dtype=np.uint8)
-    thumbnails *= (np.random.default_rng(1).random((500, 4, 4, 1)) < 0.2).repeat(2, 1).repeat(2, 2)
-    thumbnails[:, 2:4, 2:4] |= 64
-    torch.set_flush_denormal(True)
-    pairs = similar_pairs(thumbnails, thumbnails)
-    assert len(pairs) and np.array_equal(thumbnails[pairs[:, 0]], thumbnails[pairs[:, 1]])
