@@ -26,6 +26,8 @@ LOOK_ALIKE = 0.5
 
 EDITED_COPY = 0.2  # as a share of the distance to its other neighbours; clipped highlights and resizing go this far
 NOISE_LEVELS = 2.0
+GREY = 0.01
+SAME_TINT = 0.06
 VERY_CLOSE = 0.1  # a distance that is small in any set: a correlation of 0.995
 
 LINK = np.dtype([("row", np.int64), ("other", np.int64), ("is_copy", bool), ("stands_out", bool)])
@@ -34,6 +36,7 @@ LINK = np.dtype([("row", np.int64), ("other", np.int64), ("is_copy", bool), ("st
 class Thumbnails(NamedTuple):
     pictures: np.ndarray  # (N, SIDE * SIDE), each with mean 0 and length 1
     contrast: np.ndarray  # (N,) their standard deviations before that, in grey levels
+    tint: np.ndarray  # (N, 3) the shares of red, green and blue in each image
     rows: np.ndarray  # (N,) where each stood among the images that were given
 
 
@@ -41,9 +44,12 @@ def thumbnails_of(domains: Sequence[np.ndarray], hashes: Sequence[str]) -> Thumb
     """From each domain's (N, 3, 2 * SIDE, 2 * SIDE) pixels. Of identical images only the first is kept."""
     luma = np.array([0.299, 0.587, 0.114], np.float32)
     parts = []
+    colours = []
     for pixels in domains:
         for start in range(0, len(pixels), CHUNK):
-            grey = np.einsum("c,nchw->nhw", luma, pixels[start : start + CHUNK].astype(np.float32))
+            chunk = pixels[start : start + CHUNK].astype(np.float32)
+            colours.append(chunk.mean((2, 3)))
+            grey = np.einsum("c,nchw->nhw", luma, chunk)
             grey = grey[:, ::2] + grey[:, 1::2]
             grey = grey[:, :, ::2] + grey[:, :, 1::2]
             parts.append(grey.reshape(-1, SIDE * SIDE) / 4)
@@ -52,7 +58,15 @@ def thumbnails_of(domains: Sequence[np.ndarray], hashes: Sequence[str]) -> Thumb
     contrast = np.linalg.norm(pictures, axis=1) / SIDE
     _, firsts = np.unique(np.array(hashes), return_index=True)
     rows = np.sort(firsts[contrast[firsts] >= MIN_CONTRAST])
-    return Thumbnails(pictures[rows] / (SIDE * contrast[rows, None]), contrast[rows], rows)
+    colour = np.concatenate(colours)[rows]
+    tint = colour / colour.sum(1, keepdims=True)
+    return Thumbnails(pictures[rows] / (SIDE * contrast[rows, None]), contrast[rows], tint, rows)
+
+
+def tints_agree(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """One shape in other colours is another picture. A grey image may be a copy of any."""
+    has_grey = (np.ptp(first, axis=-1) < GREY) | (np.ptp(second, axis=-1) < GREY)
+    return has_grey | (np.abs(first - second).max(-1) < SAME_TINT)
 
 
 def as_distance(correlation: np.ndarray) -> np.ndarray:
@@ -112,6 +126,7 @@ def find_links(images: Thumbnails, among: Thumbnails) -> np.ndarray:
         found["other"] = among.rows[nearest]
         found["is_copy"] = distance < typical * np.where(levels < NOISE_LEVELS, FAINT_COPY, COPY)
         found["is_copy"] |= distance < EDITED_COPY * np.minimum(typical, np.median(distance, 1, keepdims=True))
+        found["is_copy"] &= tints_agree(images.tint[chunk, None], among.tint[nearest])
         found["stands_out"] = distance < typical * LOOK_ALIKE
         is_itself = (found["row"] == found["other"]) & (images is among)
         links.append(found[(found["stands_out"] | (distance < VERY_CLOSE)) & ~is_itself])

@@ -14,6 +14,7 @@ from domaingen.storage import Table
 MISSING = re.compile(r"|<?na>?|n/a|n\.a\.|nan|null|\\n|#.*[!?]|#n/?[abdv]|##+|err:\d+")
 PLACEHOLDERS = ("-", "?")
 WITH_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}([,. '])\d{3}(\1\d{3})*")
+WITH_EXPONENT = re.compile(r"[+-]?\d([.,]\d+)?[eE][+-]\d\d")  # as NumPy's savetxt writes any number
 PLAIN_NUMBER = re.compile(r"[+-]?\d+([.,]\d+)?")
 STRAY_SHARE = 0.25  # a spelling that is at most this common, next to the usual one, is a slip
 BINARY = {"1": True, "true": True, "0": False, "false": False, "": False}
@@ -25,6 +26,8 @@ Cells = dict[int, str]  # one column, by line number
 def tidy(cell: str) -> str:
     """Removes extra spaces, and the decimals that a spreadsheet gives to a whole number: 3.0 becomes 3."""
     text = normal(" ".join(cell.replace("\0", " ").split()))
+    if WITH_EXPONENT.fullmatch(text):
+        return f"{Decimal(text.replace(',', '.')).normalize():f}"
     if WITH_THOUSANDS.fullmatch(text):
         return text
     return re.sub(r"^([+-]?\d+)[.,]0+$", r"\1", text)
@@ -119,20 +122,32 @@ def refuse_several_labels(table: Table, labels: Cells) -> None:
 
 
 def one_hot_columns(table: Table, taken: Iterable[str]) -> list[str]:
-    """The columns of 0 and 1, if there are several and most rows have a single 1 in them."""
-    columns = [name for name in table.titles if name and name not in taken]
-    columns = [name for name in columns if all(fold(tidy(cell)) in BINARY for cell in set(table.column(name)))]
+    """The columns of 0 and 1, if there are several and most rows have a single 1 in them. A stray cell is allowed."""
+
+    def is_binary(column: str) -> bool:
+        counts = Counter(table.column(column))
+        strays = sum(count for cell, count in counts.items() if as_tick(cell) is None)
+        return strays <= max(1, len(table.rows) / 50) and 2 * strays < len(table.rows)
+
+    columns = [name for name in table.titles if name and name not in taken and is_binary(name)]
     single = sum(len(ticked(row, columns)) == 1 for row in table.rows.values())
     return columns if len(columns) > 1 and 2 * single > len(table.rows) else []
 
 
+def as_tick(cell: str) -> bool | None:
+    return BINARY.get(fold(tidy(cell)))
+
+
 def ticked(row: dict[str, str], columns: list[str]) -> list[str]:
-    return [name for name in columns if BINARY[fold(tidy(row[name]))]]
+    return [name for name in columns if as_tick(row[name])]
 
 
 def one_hot_labels(table: Table, columns: list[str]) -> Cells:
     labels = {}
     for line, row in table.rows.items():
+        for name in columns:
+            if as_tick(row[name]) is None:
+                raise UserError(f"{table.path}, line {line}: '{name}' holds '{row[name]}'. Correct it to 0 or 1.")
         classes = [tidy(table.titles[name]) for name in ticked(row, columns)]
         if len(classes) != 1:
             raise UserError(

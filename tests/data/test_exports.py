@@ -136,6 +136,13 @@ def test_a_one_hot_row_with_two_classes_is_named(tmp_path):
         listed(table, path_column="filename")
 
 
+def test_a_stray_cell_among_one_hot_columns_is_named(tmp_path):
+    table = one_hot(tmp_path)
+    table.write_text(table.read_text().replace("shot4.jpg, 0.0", "shot4.jpg, #REF!"))
+    with pytest.raises(UserError, match="line 6: 'forest' holds '#REF!'"):
+        listed(table, path_column="filename")
+
+
 def test_numbered_splits_are_read_and_any_optional_column_can_be_ignored(tmp_path):
     flags = {"path_column": "img_filename", "label_column": "y"}
     table = waterbirds(tmp_path)
@@ -186,6 +193,7 @@ def test_a_competitions_unlabelled_test_folder_is_ignored_however_large(tmp_path
         (["10", "50", '"10,000"'], ["10", "10,000", "50"]),
         (["10", "10.000", "0.5"], ["0.5", "10", "10.000"]),
         (["3", "3.0", '"3,00"', "2.5", "2.50", "2.5"], ["2.5", "3"]),
+        (["3", "3.000000e+00", "1.0E+02", "100"], ["100", "3"]),
         (["A", "a", "b"], ["A", "a", "b"]),
         (["hot", "dog", "hot dog"], ["dog", "hot", "hot dog"]),
         (["None", "#1", '"tench, Tinca tinca"'], ["#1", "None", "tench, Tinca tinca"]),

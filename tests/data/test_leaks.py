@@ -121,6 +121,14 @@ def test_sources_that_were_saved_again_leave_the_test_set_at_any_image_size(tmp_
     assert task.seen[0] == (f"{root}/second/a/45_.jpg", "second", "test", f"a copy of {root}/first/a/45_.png")
 
 
+def test_a_shape_in_other_colours_is_tested_and_a_grey_copy_is_not(tmp_path):
+    for k in range(40):
+        save(scene(k), tmp_path / "set/first" / "xy"[k % 2] / f"{k}_.png")
+        recoloured = ImageOps.colorize(scene(k).convert("L"), "navy", "cyan")
+        save(recoloured if k < 30 else scene(k).convert("L"), tmp_path / "set/second" / "xy"[k % 2] / f"{k}_.png")
+    assert numbers(split(tmp_path / "set", "second")[1]["test"]) == set(map(str, range(30)))
+
+
 def write_fixed_camera(root, parts, shots, mark):
     rng = np.random.default_rng(0)
     for day in ("first", "second"):
