@@ -7,21 +7,21 @@ from functools import cache, partial
 from typing import Any
 
 from datasets import open_dataset
+from domaingen.algorithm import METHODS, find_method
+from domaingen.choosing import choose_job
+from domaingen.classical import Classical, fit_classical
 from domaingen.data.domains import Dataset
 from domaingen.errors import UserError, clear_errors, note
+from domaingen.fit import cache_features, fit
+from domaingen.method import Method
 from domaingen.networks.saving import Weights, read_checkpoint
 from domaingen.options import LISTING, Flags, Options
+from domaingen.presets import backbone_of
+from domaingen.results import execute
+from domaingen.runs import Run, prepare_run
+from domaingen.selection import Outcome, Planning, follow
+from domaingen.store import has_its_checkpoint
 from domaingen.sweeps.local import GIB_PER_SMALL_RUN, GIB_PER_SVM, WHOLE_DEVICE, Workers, attempt
-from domaingen.training.algorithm import METHODS, find_method
-from domaingen.training.choosing import choose_job
-from domaingen.training.classical import Classical, fit_classical
-from domaingen.training.fit import cache_features, fit
-from domaingen.training.method import Method
-from domaingen.training.presets import backbone_of
-from domaingen.training.results import execute
-from domaingen.training.runs import Run, prepare_run
-from domaingen.training.search import Outcome, Planning, follow
-from domaingen.training.store import has_its_checkpoint
 from models import BACKBONES, find_backbone
 
 QUICKER_THAN_A_WORKER = 4  # trials on frozen features

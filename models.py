@@ -10,15 +10,15 @@ import torch
 from torch import Tensor, nn
 
 from domaingen.data import viewing
+from domaingen.fast.winograd import use_winograd
+from domaingen.method import Problem
 from domaingen.networks.layers import Adapter, GlobalMax, Magnitude, StackedLinear
 from domaingen.networks.network import Backbone, Network, Shape
 from domaingen.networks.pretrained import load_torchvision
 from domaingen.networks.siglip import IMAGE_TOWER, describe_classes, load_siglip
 from domaingen.networks.timm_models import build_timm, timm_backbone
-from domaingen.networks.winograd import use_winograd
 from domaingen.options import Options
 from domaingen.storage import stamp
-from domaingen.training.method import Problem
 
 IMAGENET_MEAN, IMAGENET_STD = (123.675, 116.28, 103.53), (58.395, 57.12, 57.375)
 

@@ -49,13 +49,13 @@ from domaingen.data.images import TOO_FEW_BITS, Facts, Picture, Reading, decode_
 from domaingen.data.layout import scan
 from domaingen.data.table import listed_paths, read_images
 from domaingen.errors import UserError, clear_errors, note
+from domaingen.fast.int8 import has_int8
 from domaingen.hardware import fastest_precision, inference_batch_size, pick_device, tune, upload
+from domaingen.metrics import target_scores
 from domaingen.networks.export import export_onnx
-from domaingen.networks.int8 import has_int8
 from domaingen.networks.network import HALVES, Network
 from domaingen.options import Flags
 from domaingen.storage import as_cell, atomic_write
-from domaingen.training.scores import target_scores
 
 
 class Prediction(NamedTuple):

@@ -19,10 +19,10 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from domaingen.errors import clear_errors
+from domaingen.logs import replace_images
 from domaingen.reports.plotting import new_figure, save_figure
 from domaingen.reports.tables import as_text
 from domaingen.storage import write_csv
-from domaingen.training.logs import replace_images
 from models import Head
 
 CLASS_MEANS = torch.tensor([-2.0, 0.0, 2.0])

@@ -19,14 +19,14 @@ import sys
 from pathlib import Path
 
 from datasets import BENCHMARKS, is_missing
+from domaingen.algorithm import find_method
 from domaingen.cli import INSTALLED, command_line, program
 from domaingen.errors import UserError, clear_errors, note
 from domaingen.hardware import pick_device
 from domaingen.options import NO_TARGET, Flags, Options
+from domaingen.selection import Outcome, follow
 from domaingen.sweeps.slurm import run_on_slurm, run_slurm_task
 from domaingen.sweeps.suites import FIGURE_1, SUITES, Suite, folder_suite
-from domaingen.training.algorithm import find_method
-from domaingen.training.search import Outcome, follow
 from experiment import Experiment
 from report import report
 from simulation import simulate

@@ -21,11 +21,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
+from domaingen.classical import Candidate, Classical, Training
 from domaingen.data.batches import Sources
+from domaingen.method import Problem, accuracy, scale_gradient
 from domaingen.options import Flags, Options
-from domaingen.training.classical import Candidate, Classical, Training
-from domaingen.training.method import Problem, accuracy, scale_gradient
-from domaingen.training.search import Range
+from domaingen.selection import Range
 from experiment import run_trainer
 from train_disent import VanillaMLP
 from train_er import DeepAll
@@ -167,7 +167,7 @@ class SVM(Classical):
 
     @staticmethod
     def candidates(data: Training) -> Iterator[Candidate]:
-        from domaingen.training.estimators import svm_candidates  # scikit-learn is slow to import
+        from domaingen.fast.estimators import svm_candidates  # scikit-learn is slow to import
 
         return svm_candidates(data)
 
@@ -177,7 +177,7 @@ class RandomForest(Classical):
 
     @staticmethod
     def candidates(data: Training) -> Iterator[Candidate]:
-        from domaingen.training.estimators import forest_candidates
+        from domaingen.fast.estimators import forest_candidates
 
         return forest_candidates(data)
 
@@ -187,7 +187,7 @@ class AdaBoost(Classical):
 
     @staticmethod
     def candidates(data: Training) -> Iterator[Candidate]:
-        from domaingen.training.estimators import adaboost_candidates
+        from domaingen.fast.estimators import adaboost_candidates
 
         return adaboost_candidates(data)
 

@@ -15,14 +15,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
+from domaingen.algorithm import Presets
 from domaingen.data.batches import Batch, Sources
 from domaingen.errors import UserError
+from domaingen.method import Method, Problem, accuracy, group
 from domaingen.networks.network import Network
 from domaingen.options import Flags, Options
-from domaingen.training.algorithm import Presets
-from domaingen.training.method import Method, Problem, accuracy, group
-from domaingen.training.probes import probe_halves
-from domaingen.training.search import Planning, Range, Search, Trial, best_of
+from domaingen.probes import probe_halves
+from domaingen.selection import Planning, Range, Search, Trial, best_of
 from experiment import run_trainer
 from models import PLAIN, Head, classifier_for
 from train_er import Regularizer

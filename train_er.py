@@ -16,14 +16,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
+from domaingen.algorithm import Presets
 from domaingen.data.batches import Batch, Sources
 from domaingen.data.domains import Benchmark
 from domaingen.errors import UserError
+from domaingen.method import Method, Problem, accuracy, group, scale_gradient
 from domaingen.networks.network import Network
 from domaingen.options import Flags, Options
-from domaingen.training.algorithm import Presets
-from domaingen.training.method import Method, Problem, accuracy, group, scale_gradient
-from domaingen.training.search import Range
+from domaingen.selection import Range
 from experiment import run_trainer
 from models import ADAPTER_WIDTH, ARCHITECTURES, PLAIN, WITH_HIDDEN_LAYER, Architecture, classifier_for
 

@@ -19,8 +19,8 @@ def pass_without(part: str, backbone: str) -> dict[str, float]:
     from torch import nn
 
     from benchmarks.plain import timed
+    from domaingen.fast.winograd import WinogradConv2d
     from domaingen.hardware import tune
-    from domaingen.networks.winograd import WinogradConv2d
     from models import BACKBONES
 
     if part != "malloc settings":

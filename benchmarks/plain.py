@@ -151,7 +151,7 @@ def boosting(stages: str, *folders: str) -> dict[str, float]:
     from sklearn.ensemble import AdaBoostClassifier
     from sklearn.tree import DecisionTreeClassifier
 
-    from domaingen.training.trees import PixelTree
+    from domaingen.fast.trees import PixelTree
 
     images, y = zip(*(pair for folder in folders for pair in datasets.ImageFolder(folder, np.ravel)), strict=True)
     x, seconds = np.stack(images), {}

@@ -11,12 +11,12 @@ from sklearn.datasets import load_digits
 
 import train_baselines as train_baselines  # defines the last of the methods
 from datasets import BENCHMARKS, OWN, ROTATED, open_dataset
+from domaingen.algorithm import METHODS
 from domaingen.data.batches import Batch
 from domaingen.data.splits import Split
+from domaingen.method import Method, Problem
 from domaingen.networks.saving import read_checkpoint
-from domaingen.training.algorithm import METHODS
-from domaingen.training.method import Method, Problem
-from domaingen.training.presets import resolve
+from domaingen.presets import resolve
 from models import find_backbone
 
 NEURAL_METHODS = [name for name, method in METHODS.items() if issubclass(method, Method)]

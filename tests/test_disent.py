@@ -17,8 +17,8 @@ from torch import nn
 
 from domaingen.data.batches import Batch
 from domaingen.errors import UserError
+from domaingen.method import Problem
 from domaingen.networks.saving import read_checkpoint
-from domaingen.training.method import Problem
 from train_disent import swap
 
 

@@ -16,8 +16,8 @@ from helpers import (
 from torch import nn
 
 from domaingen.errors import UserError
+from domaingen.method import Problem
 from domaingen.networks.layers import StackedLinear
-from domaingen.training.method import Problem
 from models import ARCHITECTURES, Architecture, Head
 
 K, SIZES, AUX = 3, (30, 50, 20), 0.1

@@ -8,9 +8,9 @@ from helpers import NEURAL_METHODS, build_method, options_for, same_weights, spl
 
 from domaingen.data.batches import Sampler
 from domaingen.data.style import Restyled
+from domaingen.fast.graphs import GraphedUpdate, fastest_update
+from domaingen.method import Problem
 from domaingen.networks.timm_models import DINOV2_SMALL
-from domaingen.training.graphs import GraphedUpdate, fastest_update
-from domaingen.training.method import Problem
 from predict import Predictor
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")

@@ -8,10 +8,10 @@ import torch
 from helpers import RandomSources, assert_same_parameters, float64_method, same_weights
 
 from domaingen import hardware
+from domaingen.engine import Trainer
 from domaingen.errors import UserError, explain
-from domaingen.networks.int8 import Int8Linear, has_int8
-from domaingen.training.loop import Trainer
-from domaingen.training.pacing import Clock
+from domaingen.fast.int8 import Int8Linear, has_int8
+from domaingen.pacing import Clock
 from models import BACKBONES
 
 

@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 from domaingen.errors import UserError
-from domaingen.networks import winograd
+from domaingen.fast import winograd
 from domaingen.networks.saving import read_checkpoint
 from models import IMAGENET_MEAN, IMAGENET_STD, Classifier, Head, Spec
 

@@ -8,11 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from domaingen.__main__ import COMMANDS as COMMANDS
+from domaingen.algorithm import METHODS
 from domaingen.cli import command_line, parse_flags
 from domaingen.errors import UserError
 from domaingen.options import ABOUT, flag
-from domaingen.training.algorithm import METHODS
-from domaingen.training.runs import folder_name, settings_of
+from domaingen.runs import folder_name, settings_of
 
 RESNET = dict(optimizer="sgd", lr=1e-3, aux_lr_ratio=0.1, weight_decay=5e-4, batch_size=64, epochs=100, warmup=0.1)
 RESNET |= dict(decay_at=[0.6], augment=True, weights="imagenet", image_size=224, a1=0.1, a2=0.001, a3=0.05)

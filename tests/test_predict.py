@@ -12,10 +12,10 @@ from PIL import Image
 
 from checkpoints import load_network
 from domaingen.data.batches import Pool
+from domaingen.engine import infer
 from domaingen.errors import UserError
+from domaingen.metrics import best_temperature, calibration_error
 from domaingen.networks.export import export_onnx
-from domaingen.training.loop import infer
-from domaingen.training.scores import best_temperature, calibration_error
 from predict import Predictor
 
 

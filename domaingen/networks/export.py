@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from domaingen.errors import UserError
+from domaingen.fast.winograd import WinogradConv2d
 from domaingen.networks.network import Network
-from domaingen.networks.winograd import WinogradConv2d
 from domaingen.storage import atomic_write
 
 LUMA = (0.299, 0.587, 0.114)

@@ -13,8 +13,8 @@ from torch.nn.functional import interpolate
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from domaingen.data.images import Reading
+from domaingen.fast.int8 import use_int8
 from domaingen.hardware import image_layout
-from domaingen.networks.int8 import use_int8
 
 Shape = tuple[int, ...]
 HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}

@@ -12,12 +12,12 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogFormatter
 
 from domaingen.errors import note
+from domaingen.logs import replace_images
 from domaingen.reports.comparison import Comparison
 from domaingen.reports.latex import with_real_names
 from domaingen.reports.plotting import contact_sheet, label, new_figure, save_figure
 from domaingen.reports.records import Record
 from domaingen.storage import DAMAGED_ARRAYS, digest, read_table
-from domaingen.training.logs import replace_images
 
 PAPERS_TARGETS = ("photo", "mnist_m")  # the ones that their figures show
 MAX_LEGEND, MAX_CONFUSION_CLASSES = 20, 40

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from domaingen.algorithm import METHODS, Algorithm
 from domaingen.options import NO_TARGET
 from domaingen.reports.records import Record
-from domaingen.training.algorithm import METHODS, Algorithm
 
 FAMILY = ("dataset", "method", "recipe", "backbone", "frozen", "anchored")
 CHOSEN, BY_TARGET = "(chosen)", "by target"

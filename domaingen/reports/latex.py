@@ -3,8 +3,8 @@
 import re
 from collections import Counter
 
+from domaingen.algorithm import METHODS
 from domaingen.reports.tables import Grid
-from domaingen.training.algorithm import METHODS
 
 ESCAPES = {
     **{character: "\\" + character for character in "&%$#_{}"},

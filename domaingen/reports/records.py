@@ -9,11 +9,11 @@ from itertools import combinations
 from pathlib import Path
 from typing import Any
 
+from domaingen.algorithm import METHODS
 from domaingen.errors import UserError, note
 from domaingen.options import Options
+from domaingen.runs import settings_of, stored_json
 from domaingen.storage import FORMAT_VERSION, read_table, write_csv
-from domaingen.training.algorithm import METHODS
-from domaingen.training.runs import settings_of, stored_json
 
 SCORES = ("val_acc", "test_acc", "fresh_acc", "train_acc", "val_balanced_acc", "test_balanced_acc", "test_ece")
 COUNTS = ("n_train", "n_val", "n_test", "selected_step", "format_version")

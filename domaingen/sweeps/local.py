@@ -19,8 +19,8 @@ from domaingen.cli import command_line
 from domaingen.errors import explain, note, progress_bar
 from domaingen.hardware import usable_cores, usable_devices
 from domaingen.options import Flags
-from domaingen.training.runs import Run
-from domaingen.training.search import Outcome
+from domaingen.runs import Run
+from domaingen.selection import Outcome
 
 SMALL_RUNS_PER_GPU = 4
 GIB_PER_SMALL_RUN, GIB_PER_SVM, WHOLE_DEVICE = 2, 8, 0  # what a job needs

@@ -12,9 +12,9 @@ from pathlib import Path
 
 from domaingen.errors import UserError, note
 from domaingen.options import Flags
+from domaingen.selection import Outcome
 from domaingen.storage import write_json
 from domaingen.sweeps.local import Train, attempt
-from domaingen.training.search import Outcome
 
 
 def array_limit() -> int:

@@ -17,8 +17,8 @@ from domaingen.reports.latex import as_latex
 from domaingen.reports.published import ALPHA_ROWS, TABLES
 from domaingen.reports.records import Record, read_records, write_records
 from domaingen.reports.tables import as_markdown
+from domaingen.runs import settings_of
 from domaingen.storage import as_cell
-from domaingen.training.runs import settings_of
 from report import report, write_tables
 from simulation import objectives
 

@@ -6,8 +6,9 @@ from sklearn.svm import SVC
 from sklearn.tree import DecisionTreeClassifier
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from domaingen import classical
 from domaingen.errors import UserError
-from domaingen.training import classical, estimators
+from domaingen.fast import estimators
 from train_baselines import SVM
 
 

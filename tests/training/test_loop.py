@@ -14,10 +14,10 @@ from helpers import pictures, read_csv, same_weights
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from domaingen import engine as loop
 from domaingen.errors import UserError
 from domaingen.networks.saving import read_checkpoint
-from domaingen.training import loop
-from domaingen.training.pacing import Clock
+from domaingen.pacing import Clock
 
 
 @pytest.mark.parametrize("method", ["er", "disent_finetune"])

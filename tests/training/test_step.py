@@ -11,9 +11,9 @@ from torch.utils._pytree import tree_leaves
 
 from domaingen.data.batches import Pool, Sampler, Shuffle
 from domaingen.data.style import Restyled
-from domaingen.training.graphs import Tape
-from domaingen.training.loop import Progress
-from domaingen.training.method import Problem
+from domaingen.engine import Progress
+from domaingen.fast.graphs import Tape
+from domaingen.method import Problem
 
 META, CPU = torch.device("meta"), torch.device("cpu")
 

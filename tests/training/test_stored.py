@@ -10,10 +10,10 @@ from PIL import Image
 
 import experiment
 from domaingen.errors import UserError
+from domaingen.method import Problem
 from domaingen.reports.comparison import compare
 from domaingen.reports.records import read_records
 from domaingen.storage import write_csv
-from domaingen.training.method import Problem
 from predict import Predictor
 from report import report
 

@@ -11,17 +11,17 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from checkpoints import load_network
+from domaingen.averaging import WeightAverage
 from domaingen.data import style
 from domaingen.data.batches import Batch
 from domaingen.data.style import Restyled
 from domaingen.errors import UserError
+from domaingen.features import BackboneCache
 from domaingen.networks.saving import read_checkpoint
 from domaingen.networks.timm_models import DINOV2_SMALL
 from domaingen.reports.comparison import compare
 from domaingen.reports.records import read_records
 from domaingen.sweeps.suites import VARIANTS
-from domaingen.training.averaging import WeightAverage
-from domaingen.training.frozen import BackboneCache
 from models import modern_cnn
 from predict import Predictor
 

@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.tree import DecisionTreeClassifier
 
-from domaingen.training import trees
-from domaingen.training.trees import PixelTree
+from domaingen.fast import trees
+from domaingen.fast.trees import PixelTree
 
 
 def problem(seed, images, features, levels=256, classes=4):

@@ -8,10 +8,8 @@ import numpy as np
 
 from domaingen.data.splits import count
 from domaingen.errors import note
-from domaingen.storage import FORMAT_VERSION, exclusive, write_csv, write_json
-from domaingen.training.logs import log_hyperparameters
-from domaingen.training.runs import Run
-from domaingen.training.scores import (
+from domaingen.logs import log_hyperparameters
+from domaingen.metrics import (
     Scores,
     are_uneven,
     balanced_accuracy,
@@ -19,6 +17,8 @@ from domaingen.training.scores import (
     percent_correct,
     target_scores,
 )
+from domaingen.runs import Run
+from domaingen.storage import FORMAT_VERSION, exclusive, write_csv, write_json
 
 Predict = Callable[..., tuple[np.ndarray, np.ndarray | None]]  # one or more splits to classes, and any confidences
 

@@ -7,20 +7,20 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from domaingen.algorithm import Algorithm
 from domaingen.data.batches import Pool
 from domaingen.data.domains import Dataset
 from domaingen.data.folders import fold
 from domaingen.data.splits import Split, count, draw_validation, equal_class_weights, given_parts
 from domaingen.errors import UserError, progress_bar
+from domaingen.logs import event_writer, log_scalars
+from domaingen.metrics import Scores, deciding_score, validation_scores
 from domaingen.networks.network import resized
 from domaingen.options import Options
+from domaingen.results import final_scores
+from domaingen.runs import Run
+from domaingen.selection import Trial, as_rows, best_of
 from domaingen.storage import write_csv
-from domaingen.training.algorithm import Algorithm
-from domaingen.training.logs import event_writer, log_scalars
-from domaingen.training.results import final_scores
-from domaingen.training.runs import Run
-from domaingen.training.scores import Scores, deciding_score, validation_scores
-from domaingen.training.search import Trial, as_rows, best_of
 
 MAX_VALUES = 1_000_000_000  # training images x features: 4 GB
 MAX_CLASSES, MAX_VOTES = 256, 3_000_000  # a forest keeps each class's share in every node: 3.6 GB

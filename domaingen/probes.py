@@ -5,9 +5,9 @@ import torch
 
 from domaingen.data.batches import Pool
 from domaingen.data.splits import SourceData, count
+from domaingen.engine import infer
+from domaingen.metrics import Scores, percent_correct
 from domaingen.networks.network import Network
-from domaingen.training.loop import infer
-from domaingen.training.scores import Scores, percent_correct
 
 MAX_IMAGES = 4000  # to fit on, and as many to score on
 

@@ -9,17 +9,17 @@ from typing import Any
 import numpy as np
 import torch
 
+from domaingen.algorithm import find_method
 from domaingen.data.domains import OWN_COPY, Dataset
 from domaingen.data.tasks import Task, choose_domains, load_task
 from domaingen.errors import UserError, note
+from domaingen.fast.int8 import has_int8
+from domaingen.fingerprint import fingerprint
 from domaingen.hardware import fastest_precision, pick_device
-from domaingen.networks.int8 import has_int8
+from domaingen.metrics import describe
 from domaingen.options import NAMED_WEIGHTS, NO_TARGET, Flags, Options, flag
+from domaingen.presets import FindBackbone, resolve, without_effect
 from domaingen.storage import digest, file_digest, slug
-from domaingen.training.algorithm import find_method
-from domaingen.training.fingerprint import fingerprint
-from domaingen.training.presets import FindBackbone, resolve, without_effect
-from domaingen.training.scores import describe
 
 CHOOSE_THE_PRESET = ("method", "target", "seed", "recipe", "backbone", "frozen", "anchored", "precision")
 TRIALS = "trials"  # the folder under --out for the runs of searches

@@ -5,6 +5,7 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
+from domaingen.features import hash_of
 from domaingen.networks.network import Network
 from domaingen.networks.saving import (
     Weights,
@@ -14,9 +15,8 @@ from domaingen.networks.saving import (
     save_checkpoint,
     write_checkpoint,
 )
+from domaingen.runs import Run
 from domaingen.storage import exclusive, slug, stamp
-from domaingen.training.frozen import hash_of
-from domaingen.training.runs import Run
 
 
 class Store:

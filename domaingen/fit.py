@@ -8,23 +8,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from domaingen.anchors import anchor_head
 from domaingen.data.batches import Pool, Sampler
 from domaingen.data.splits import Split, count
+from domaingen.engine import Trainer, infer, require_finite
 from domaingen.errors import note
+from domaingen.fast.graphs import fastest_update
+from domaingen.features import BackboneCache
 from domaingen.hardware import tune
+from domaingen.logs import event_writer, log_scalars
+from domaingen.method import Method, Problem
+from domaingen.metrics import Scores, best_temperature
 from domaingen.networks.network import HALVES, Network
 from domaingen.networks.saving import Weights, read_checkpoint, read_if_sound
+from domaingen.pacing import Clock
+from domaingen.results import final_scores
+from domaingen.runs import Run
 from domaingen.storage import atomic_write
-from domaingen.training.anchors import anchor_head
-from domaingen.training.frozen import BackboneCache
-from domaingen.training.graphs import fastest_update
-from domaingen.training.logs import event_writer, log_scalars
-from domaingen.training.loop import Trainer, infer, require_finite
-from domaingen.training.method import Method, Problem
-from domaingen.training.pacing import Clock
-from domaingen.training.results import final_scores
-from domaingen.training.runs import Run
-from domaingen.training.scores import Scores, best_temperature
 
 SAMPLE_FEATURES, SAMPLE_IMAGES = 600, 8  # in all; per domain
 

@@ -14,8 +14,8 @@ from sklearn.svm import SVC
 from sklearn.tree import DecisionTreeClassifier
 from sklearn.utils.parallel import Parallel, delayed
 
-from domaingen.training.classical import Candidate, Predictor, Training
-from domaingen.training.trees import PixelTree
+from domaingen.classical import Candidate, Predictor, Training
+from domaingen.fast.trees import PixelTree
 
 KERNEL_ROWS = 32  # at a time, so that they stay in the cache
 

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.optim.swa_utils import update_bn
 
 from domaingen.data.batches import Sources
-from domaingen.training.method import Method
+from domaingen.method import Method
 
 MAX_BATCH_NORM_BATCHES = 50
 

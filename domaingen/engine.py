@@ -9,22 +9,22 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 from torch.utils.tensorboard import SummaryWriter
 
+from domaingen.averaging import WeightAverage
 from domaingen.data.batches import Pool, Sampler
 from domaingen.data.splits import SourceData, equal_class_weights
 from domaingen.data.style import Restyled
 from domaingen.errors import UserError, note, progress_bar
+from domaingen.fast.graphs import fastest_update
 from domaingen.hardware import inference_batch_size, random_state, restore_random_state
+from domaingen.logs import log_scalars
+from domaingen.method import Method, Metrics
+from domaingen.metrics import Scores, deciding_score, validation_scores
 from domaingen.networks.network import Network
 from domaingen.networks.saving import Weights, of_backbone
+from domaingen.pacing import Clock
+from domaingen.runs import Run
 from domaingen.storage import write_csv
-from domaingen.training.averaging import WeightAverage
-from domaingen.training.graphs import fastest_update
-from domaingen.training.logs import log_scalars
-from domaingen.training.method import Method, Metrics
-from domaingen.training.pacing import Clock
-from domaingen.training.runs import Run
-from domaingen.training.scores import Scores, deciding_score, validation_scores
-from domaingen.training.store import Store
+from domaingen.store import Store
 
 LOG_EVERY = 100  # steps, within an epoch that is longer
 

@@ -7,7 +7,7 @@ import torch
 
 from domaingen.data.batches import Batch, Sampler, Sources
 from domaingen.data.style import Restyled
-from domaingen.training.method import Method, Metrics
+from domaingen.method import Method, Metrics
 
 
 class Tape:

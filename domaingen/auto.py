@@ -12,15 +12,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from domaingen.algorithm import find_method
 from domaingen.data.domains import Dataset
 from domaingen.data.images import sample_sizes
 from domaingen.errors import UserError
 from domaingen.hardware import gflops, pick_device
 from domaingen.options import NAMED_WEIGHTS, NO_TARGET, Flags, Options
-from domaingen.training.algorithm import find_method
-from domaingen.training.presets import IMAGE_TEXT, SMALL_SIDE, FindBackbone, backbone_of
-from domaingen.training.runs import resolve_for
-from domaingen.training.search import Planning, Search, Trial, best_of
+from domaingen.presets import IMAGE_TEXT, SMALL_SIDE, FindBackbone, backbone_of
+from domaingen.runs import resolve_for
+from domaingen.selection import Planning, Search, Trial, best_of
 
 JUDGE = "deepall"  # all methods share its choice
 BLIND = 10.0  # a candidate this many points behind on validation has lost a cue

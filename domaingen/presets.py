@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import torch
 
+from domaingen.algorithm import Algorithm, Presets
 from domaingen.data.domains import Benchmark, Dataset
 from domaingen.data.splits import given_parts
 from domaingen.errors import UserError, note
 from domaingen.networks.network import Backbone
 from domaingen.networks.timm_models import DINOV2_SMALL
 from domaingen.options import Flags, Options, flag
-from domaingen.training.algorithm import Algorithm, Presets
 
 SMALL_SIDE = 64  # images up to this size get a small network, trained from scratch
 IMAGE_TEXT = "siglip2"

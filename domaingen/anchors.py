@@ -3,10 +3,10 @@
 import torch
 
 from domaingen.data.batches import Pool
+from domaingen.engine import infer
+from domaingen.metrics import best_temperature
 from domaingen.networks.network import Network
 from domaingen.options import Options
-from domaingen.training.loop import infer
-from domaingen.training.scores import best_temperature
 
 
 @torch.no_grad()

@@ -9,14 +9,14 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torch.optim import Optimizer
 
+from domaingen.algorithm import Algorithm
 from domaingen.data.batches import Batch, Sources
 from domaingen.data.splits import SourceData
 from domaingen.data.viewing import PLAIN
 from domaingen.errors import UserError
 from domaingen.networks.network import Network
 from domaingen.options import ANY, NEURAL, Options
-from domaingen.training.algorithm import Algorithm
-from domaingen.training.search import DEFAULT_TRIALS, Planning, Range, Search, Trial, random_points, random_search
+from domaingen.selection import DEFAULT_TRIALS, Planning, Range, Search, Trial, random_points, random_search
 
 WARMUP_LOSS_SCALE = 0.01
 

@@ -3,16 +3,16 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+from domaingen.algorithm import find_method
+from domaingen.auto import JUDGE, Auto
 from domaingen.data.domains import Dataset
 from domaingen.data.tasks import load_task
 from domaingen.errors import UserError
+from domaingen.method import Method
 from domaingen.options import Flags, Options, flag
-from domaingen.training.algorithm import find_method
-from domaingen.training.auto import JUDGE, Auto
-from domaingen.training.method import Method
-from domaingen.training.presets import FindBackbone, recipe_of
-from domaingen.training.runs import as_asked, config_of, resolve_for
-from domaingen.training.search import Planning, Search, Trial, as_rows
+from domaingen.presets import FindBackbone, recipe_of
+from domaingen.runs import as_asked, config_of, resolve_for
+from domaingen.selection import Planning, Search, Trial, as_rows
 
 
 def choose_job(

@@ -10,9 +10,9 @@ from types import CodeType, FunctionType
 from domaingen.cli import INSTALLED
 from domaingen.storage import digest
 
-PACKAGE = Path(__file__).resolve().parents[1]
+PACKAGE = Path(__file__).resolve().parent
 SCRIPTS = PACKAGE if INSTALLED else PACKAGE.parent
-SHARED = (PACKAGE / "training/method.py", PACKAGE / "networks/network.py", PACKAGE / "networks/layers.py")
+SHARED = (PACKAGE / "method.py", PACKAGE / "networks/network.py", PACKAGE / "networks/layers.py")
 PLUMBING = ("cli", "errors", "hardware", "options", "storage")  # in the wheel they lie beside the scripts
 
 

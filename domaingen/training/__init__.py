@@ -1,1 +1,0 @@
-"""From flags to a finished run."""
