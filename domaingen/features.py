@@ -12,9 +12,9 @@ import torch
 from torch import nn
 
 from domaingen.data.batches import Pool
-from domaingen.data.images import DECODER_VERSION
 from domaingen.data.splits import Split
 from domaingen.errors import progress_bar
+from domaingen.fingerprint import cache_key
 from domaingen.hardware import inference_batch_size
 from domaingen.networks.network import Network
 from domaingen.storage import DAMAGED_ARRAYS, atomic_write, digest, exclusive
@@ -50,7 +50,7 @@ class BackboneCache:
             network.image_size,
             asdict(network.reading),
             network.precision,
-            DECODER_VERSION,
+            cache_key(type(network).__module__, "features.py", "data/synthetic.py"),
         ]
         folder = self.cache_dir / f"features-{digest([*key, self.dataset, split.domain])}"  # it may name an angle
         with exclusive(folder):

@@ -14,7 +14,7 @@ from domaingen.data.domains import OWN_COPY, Dataset
 from domaingen.data.tasks import Task, choose_domains, load_task
 from domaingen.errors import UserError, note
 from domaingen.fast.int8 import has_int8
-from domaingen.fingerprint import fingerprint
+from domaingen.fingerprint import code_of, modules_of
 from domaingen.hardware import fastest_precision, pick_device
 from domaingen.metrics import describe
 from domaingen.options import NAMED_WEIGHTS, NO_TARGET, Flags, Options, flag
@@ -162,7 +162,7 @@ def prepare_run(flags: Flags, dataset: Dataset, find_backbone: FindBackbone) -> 
             if stored_json(folder / "result.json").get("n_test", len(task.test or ())) == len(task.test or ()):
                 first, options = folder, replace(options, interpolation="bilinear")
                 config, task = config_of(options, then["dataset"]), load_task(dataset, options, sources)
-    code = fingerprint(method, find_backbone(options.backbone).build)  # type: ignore[arg-type]
+    code = digest(code_of(modules_of(method)))
     folder = latest_revision(first, code, len(task.test or ()), options.rerun)
     device = pick_device(options.device)
     return Run(options, config, overrides, asked, task, device, folder, code, role, choice)

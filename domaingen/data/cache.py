@@ -9,16 +9,18 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import PIL
 
-from domaingen.data.images import DECODER_VERSION, Decoded, Facts, Reading, decode_all, decode_in_chunks
+from domaingen.data.images import Decoded, Facts, Reading, decode_all, decode_in_chunks
 from domaingen.errors import UserError, progress_bar
+from domaingen.fingerprint import cache_key
 from domaingen.storage import atomic_write, digest, exclusive, stamp, write_json
 
 
 def cached(paths: Sequence[str], owner: str, reading: Reading, cache_dir: Path) -> Decoded:
     """`owner` names the domain, whose outdated cache this one replaces."""
     folder = cache_dir / f"{digest([owner, asdict(reading)])}-{reading.size}px"
-    key = digest([DECODER_VERSION, paths, *map(stamp, paths)])
+    key = digest([cache_key(Reading.__module__), PIL.__version__, paths, *map(stamp, paths)])
     array, index = folder / f"{key}.u8", folder / f"{key}.json"
     shape = (len(paths), reading.channels, reading.size, reading.size)
     with exclusive(folder):

@@ -18,7 +18,6 @@ from PIL import Image, UnidentifiedImageError
 from domaingen.data.viewing import FAITHFUL, as_viewed, declarations, is_stored_deep
 
 MAX_PIXELS = 120_000_000
-DECODER_VERSION = 3  # raise it when `decode` gives other pixels, so that old caches are rebuilt
 FILES_PER_TASK = 32
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF", "JPEG2000", "TGA")
 END_OF_JPEG = b"\xff\xd9"

@@ -19,7 +19,8 @@ from domaingen.data.copies import LINK, Thumbnails, classes_look_alike, find_lin
 from domaingen.data.domains import Domain
 from domaingen.data.folders import fold
 from domaingen.data.images import Reading
-from domaingen.storage import DAMAGED_ARRAYS, atomic_write, digest, file_digest
+from domaingen.fingerprint import cache_key
+from domaingen.storage import DAMAGED_ARRAYS, atomic_write, digest
 
 # Images are compared at one size, so that a run's own image size never changes its splits.
 READING = Reading(2 * copies.SIDE)
@@ -37,7 +38,7 @@ class Block:
         self.pixels = [images.pixels for images in decoded]
         self.hashes = [picture for images in decoded for picture in images.hashes]
         self.classes = [fold(name) for domain in domains for name in domain.classes]
-        self.key = digest([self.hashes, file_digest(Path(copies.__file__))])
+        self.key = digest([self.hashes, cache_key(Reading.__module__, "data/copies.py", "data/leaks.py")])
         self.folder = cache_dir / "look-alikes"
 
     @cached_property

@@ -14,8 +14,9 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from domaingen.errors import UserError
+from domaingen.fingerprint import file_hash
 from domaingen.networks.network import Network
-from domaingen.storage import DAMAGED_ARRAYS, atomic_write, digest, exclusive, file_digest, stamp
+from domaingen.storage import DAMAGED_ARRAYS, atomic_write, digest, exclusive, stamp
 
 MODEL, IMAGE_TOWER = "ViT-B-16-SigLIP2", "vit_base_patch16_siglip_224"
 WEIGHTS, TOKENIZER, TOKENS = "open_clip_model.safetensors", "tokenizer.json", 64
@@ -79,7 +80,7 @@ def tokenize(texts: Sequence[str], vocabulary: str) -> Tensor:
 def describe_classes(names: Sequence[str], weights: str, cache_dir: Path) -> Tensor:
     """The text embedding of each class name: (classes, 768), of length 1."""
     path = _file(WEIGHTS, weights)
-    folder = cache_dir / f"names-{digest([names, path, stamp(path), file_digest(Path(__file__))])}"
+    folder = cache_dir / f"names-{digest([names, path, stamp(path), file_hash(Path(__file__))])}"
     with exclusive(folder):
         with suppress(*DAMAGED_ARRAYS), np.load(folder / "embeddings.npz") as stored:
             return torch.from_numpy(stored["embeddings"])
