@@ -1,130 +1,174 @@
-"""Joins the datasets and the networks to the training code: from a command's flags to its finished run."""
+"""One run, from its settings to result.json. The trainers and sweep.py all end up in `run_job`."""
 
-import io
-from contextlib import redirect_stderr
 from dataclasses import replace
-from functools import cache, partial
+from functools import lru_cache
 from typing import Any
 
+import torch
+
+import models as models  # it registers the backbones
 from datasets import open_dataset
-from domaingen.algorithm import METHODS, find_method
-from domaingen.choosing import choose_job
 from domaingen.classical import Classical, fit_classical
+from domaingen.cli import parse_flags
 from domaingen.data.domains import Dataset
-from domaingen.errors import UserError, clear_errors, note
-from domaingen.fit import cache_features, fit
-from domaingen.method import Method
-from domaingen.networks.saving import Weights, read_checkpoint
-from domaingen.options import LISTING, Flags, Options
-from domaingen.presets import backbone_of
-from domaingen.results import execute
-from domaingen.runs import Run, prepare_run
-from domaingen.selection import Outcome, Planning, follow
-from domaingen.store import has_its_checkpoint
-from domaingen.sweeps.local import GIB_PER_SMALL_RUN, GIB_PER_SVM, WHOLE_DEVICE, Workers, attempt
-from models import BACKBONES, find_backbone
-
-QUICKER_THAN_A_WORKER = 4  # trials on frozen features
-SAME_LISTING = ("dataset", "data_dir", *LISTING)
-SAME_FEATURES = ("target", "sources", "backbone", "weights", "image_size", "interpolation", "pad", "max_images")
-
-
-class Experiment:
-    """The jobs of one command, which share the datasets that they have listed."""
-
-    def __init__(self) -> None:
-        self.datasets: dict[str, Dataset] = {}
-        self.cached: dict[str, str] = {}  # the frozen features that it has computed, or why it could not
-        self.workers = Workers(self.run)
-        self.say = cache(note)  # runs that share a choice announce it once
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {"datasets": {}}  # a worker lists its own
-
-    def dataset(self, flags: Flags) -> Dataset:
-        key = repr([flags.get(name) for name in SAME_LISTING])
-        known = self.datasets.get(key)
-        if not known or (known.shared_images and known.seed != flags.get("seed", Options.seed)):
-            self.datasets[key] = replace(open_dataset(flags), seed=flags.get("seed", Options.seed))
-        return self.datasets[key]
-
-    def plan(self, flags: Flags) -> Planning[Flags]:
-        """The job that these flags stand for, once any search has chosen."""
-        return (yield from choose_job(flags, self.dataset(flags), find_backbone, self.say))
-
-    def run(self, job: Flags) -> Run:
-        """Trains, resumes or finds one run."""
-        method, run = find_method(job["method"]), prepare_run(job, self.dataset(job), find_backbone)
-        if issubclass(method, Classical):
-            return execute(run, partial(fit_classical, method=method), lambda _: True)
-        assert issubclass(method, Method)
-        is_needed = run.role != "trial" or any(getattr(m, "starts_from", "") == method.name for m in METHODS.values())
-        execute(
-            run, lambda _: fit(run, method, self.encoder_for(method, job)), has_its_checkpoint if is_needed else bool
-        )
-        for name in () if is_needed else ("best.pt", "last.pt"):
-            (run.folder / name).unlink(missing_ok=True)
-        return run
-
-    def encoder_for(self, method: type[Method], job: Flags) -> Weights:
-        if not method.starts_from:
-            return {}
-        own = {*method.uses, "rerun", "choice"} - set(find_method(method.starts_from).uses)
-        flags = {name: job[name] for name in job if name not in own} | {"method": method.starts_from}
-        earlier = self.run(flags | ({"role": "trial"} if "choice" in job else {}))
-        weights = read_checkpoint(earlier.folder / "best.pt", whole=False)["weights"]
-        return {name: value for name, value in weights.items() if not name.startswith("head.")}
-
-    def run_here(self, jobs: list[Flags]) -> list[Outcome]:
-        with redirect_stderr(io.StringIO()):
-            return [attempt(self.run, job) for job in jobs]
-
-    def without_a_worker(self, job: Flags, is_one_of_few: bool) -> Outcome | None:
-        """Computes a job's frozen features, on the whole machine. A trial that is done, or quick, ends here."""
-        is_trial, is_frozen = job.get("role") == "trial", job.get("frozen")
-        if not (is_trial or is_frozen):
-            return None
-        key = repr([job.get(name) for name in SAME_LISTING + SAME_FEATURES])
-        try:
-            with redirect_stderr(io.StringIO()):
-                method, run = find_method(job["method"]), prepare_run(job, self.dataset(job), find_backbone)
-        except UserError as error:
-            return Outcome(error=str(error))
-        if is_frozen and issubclass(method, Method) and not run.result():
-            if key not in self.cached:
-                self.cached[key] = ""
-                try:
-                    cache_features(run, method)
-                except UserError as error:
-                    self.cached[key] = str(error)
-            if self.cached[key]:
-                return Outcome(error=self.cached[key])
-        return self.run_here([job])[0] if is_trial and (run.result() or (is_frozen and is_one_of_few)) else None
-
-    def run_in_parallel(self, jobs: list[Flags], at_a_time: int | None) -> list[Outcome]:
-        outcomes = [self.without_a_worker(job, len(jobs) <= QUICKER_THAN_A_WORKER) for job in jobs]
-        left = [job for job, outcome in zip(jobs, outcomes, strict=True) if not outcome]
-        ran = iter(self.workers.run(left, list(map(self.need, left)), at_a_time, jobs[0].get("device", "auto")))
-        return [outcome or next(ran) for outcome in outcomes]
-
-    def need(self, job: Flags) -> int:
-        dataset, method = self.dataset(job), find_method(job["method"])
-        name = backbone_of(method, job, dataset.benchmark, dataset.side_of(list(dataset.domains)))
-        if not job.get("frozen") and (name not in BACKBONES or BACKBONES[name].load):
-            return WHOLE_DEVICE
-        return GIB_PER_SVM if method.name == "svm" and "quick" not in dataset.benchmark.traits else GIB_PER_SMALL_RUN
+from domaingen.data.tasks import Task, load_task
+from domaingen.engine import Trainer, last_checkpoint
+from domaingen.errors import already_noted, clear_errors, note
+from domaingen.evaluation import evaluate, save_sample
+from domaingen.fast.gpu import fit_to_memory
+from domaingen.features import FeatureCache
+from domaingen.fingerprint import read_code_again
+from domaingen.hardware import pick_device, tune
+from domaingen.heads import warm_start_head
+from domaingen.logs import Clock, event_writer, log_scalars
+from domaingen.method import Method, find_method
+from domaingen.networks.network import HALVES, Network, Problem
+from domaingen.networks.saving import (
+    Checkpoint,
+    Weights,
+    checkpoint_of,
+    frozen_weights,
+    read_file,
+    write_checkpoint,
+    write_shared_backbone,
+)
+from domaingen.options import LISTING, NO_TARGET, Flags, Options
+from domaingen.presets import resolve
+from domaingen.runs import Job, Run, find_run
+from domaingen.selection import choose, refuse_before_trials
+from domaingen.storage import exclusive
+from domaingen.sweeps.local import Workers
 
 
-def train(flags: Flags, parallel: bool = False) -> Run:
-    experiment = Experiment()
-    in_parallel = partial(experiment.run_in_parallel, at_a_time=flags.get("jobs"))
-    (job,) = follow([experiment.plan(flags)], in_parallel if parallel else experiment.run_here)
-    experiment.workers.close()
-    if isinstance(job, UserError):
-        raise job
-    return experiment.run(job)
+def run_job(job: Job) -> Run:
+    """Trains a run, resumes it, or finds it done."""
+    # Settings and data
+    dataset = dataset_of(job.flags)
+    options = resolve(job.flags, dataset)
+    task = load_task(dataset, options)
+    run = find_run(job, dataset, options, task)
+    options = run.options
+    method_class = find_method(options.method)
+
+    with exclusive(run.folder):
+        if run.is_done():
+            note(f"already done: {run.folder}")
+            run.make_self_contained()
+            return run
+        run.begin()
+        if issubclass(method_class, Classical):
+            run.finish(fit_classical(run, method_class), timing={})
+            return run
+        assert issubclass(method_class, Method)
+
+        # The method and its network
+        encoder = encoder_for(run, method_class)
+        device = pick_device(options.device)
+        tune(device, options.precision in HALVES, options.deterministic)
+        torch.manual_seed(options.seed)
+        method = method_class(options, problem_of(task))
+        network = method.network
+        network.load_state_dict(encoder, strict=False)
+        method.prepare(device)
+        fit_to_memory(method, device)
+        as_features = FeatureCache(network, dataset.name, device, options.cache_dir)
+        as_input = as_features if options.frozen else lambda split: split
+        checkpoint = last_checkpoint(run.folder)
+        if not (checkpoint or encoder):
+            warm_start_head(method, task.sources, as_features)
+
+        # Training, which sees the sources alone
+        sources = task.sources.map(as_input)
+        trainer = Trainer(method, sources, run.folder, device, job.is_trial)
+        if checkpoint:
+            trainer.resume(checkpoint)
+        clock = Clock(device)
+        with event_writer(run.log_folder, run.config, trainer.progress.step) as writer:
+            trainer.train(writer, clock)
+            progress = trainer.progress
+            del trainer  # frees the sources on the device
+            method.optimizers.clear()
+
+            # The test of the selected weights
+            best_weights = read_file(run.folder / "best.pt")["weights"]
+            network.load_state_dict(best_weights, strict=False)
+            checkpoint = checkpoint_of(method, best_weights)
+            scores = {"selected_step": progress.selected["step"], "val_acc": progress.selected.get("val_acc")}
+            scores |= evaluate(run, network.for_inference(), as_input, device)
+            clock.lap("test")
+            if not job.is_trial:
+                log_scalars(writer, {name: scores.get(name) for name in ("test_acc", "fresh_acc")}, progress.step)
+                save_sample(run, network, as_input, device)
+        scores |= method.measure(network, sources, device)
+
+        checkpoint["spec"]["temperature"] = scores["temperature"]
+        save_best(run, checkpoint, network)
+        run.finish(scores, clock.timing())
+    return run
 
 
-def run_trainer(flags: Flags) -> None:
+def problem_of(task: Task) -> Problem:
+    sources = task.sources
+    input_shape = sources.train[0].pixels.shape[1:]
+    return Problem(tuple(sources.classes), input_shape, tuple(map(len, sources.train)), task.viewer)
+
+
+def save_best(run: Run, checkpoint: Checkpoint, network: Network) -> None:
+    """A frozen backbone joins best.pt only now, so that it is written once."""
+    if network.frozen and run.job.shares_backbone:
+        checkpoint["backbone_file"] = write_shared_backbone(network, run.folder.parent)
+    elif network.frozen and not run.job.is_trial:
+        checkpoint["weights"] |= frozen_weights(network)
+        del checkpoint["backbone_file"]
+    write_checkpoint(run.folder / "best.pt", checkpoint)
+
+
+def encoder_for(run: Run, method_class: type[Method]) -> Weights:
+    """The weights that a method takes from the run of another, which is trained first if need be."""
+    if not method_class.starts_from:
+        return {}
+    job = run.job
+    shared = set(find_method(method_class.starts_from).option_names()) - {"rerun", "search", "trials"}
+    flags = {name: value for name, value in job.flags.items() if name in shared}
+    flags["method"] = method_class.starts_from
+    if job.is_trial or job.choice.trials:  # its settings were chosen for another method, so it is no result of its own
+        flags |= {"target": NO_TARGET, "sources": run.record["sources"]}
+        earlier = run_job(Job(flags, is_trial=True))
+    else:
+        earlier = run_job(replace(job, given=flags))
+    weights = read_file(earlier.folder / "best.pt")["weights"]
+    return {name: value for name, value in weights.items() if not name.startswith("head.")}
+
+
+def dataset_of(flags: Flags) -> Dataset:
+    """The runs of one command list a dataset once. A rotated set draws its images by the seed."""
+    listing = tuple((name, flags[name]) for name in ("dataset", "data_dir", *LISTING) if name in flags)
+    dataset = listed(listing)
+    seed = flags.get("seed", Options.seed)
+    return listed((*listing, ("seed", seed))) if dataset.shared_images and seed != Options.seed else dataset
+
+
+@lru_cache(4)
+def listed(listing: tuple[tuple[str, Any], ...]) -> Dataset:
+    return open_dataset(dict(listing))
+
+
+def run_command(flags: Flags, parallel: bool = False) -> Run:
+    """One command: any trials that --recipe auto or --search needs, and then the run."""
+    listed.cache_clear()  # in a notebook, files and code may have changed since the last command
+    already_noted.clear()
+    read_code_again()
+    dataset = dataset_of(flags)
+    refuse_before_trials(flags, dataset)
+    on_gpu = pick_device(flags.get("device", Options.device)).type == "cuda"
+    with Workers(run_job, dataset_of, flags.get("jobs"), in_this_process=not parallel) as workers:
+        choice = choose(flags, dataset, workers.run_many, on_gpu)
+    return run_job(Job(flags, choice))
+
+
+def run_trainer(script: str, description: str | None) -> None:
     with clear_errors():
-        print(train(flags, parallel=flags.get("jobs") != 1).summary())
+        flags = parse_flags(script, description)
+        run = run_command(flags, parallel=flags.get("jobs") != 1)
+        print(run.summary())
+        print(run.folder)

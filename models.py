@@ -1,29 +1,36 @@
 """Every network that the papers name, and the classifier that a checkpoint rebuilds."""
 
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from functools import partial
 from itertools import pairwise
 from math import prod
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from domaingen.data import viewing
 from domaingen.fast.winograd import use_winograd
-from domaingen.method import Problem
+from domaingen.networks.backbones import (
+    Backbone,
+    Built,
+    Shape,
+    build_timm,
+    find_backbone,
+    load_hidden_layers,
+    load_torchvision,
+    register,
+)
 from domaingen.networks.layers import Adapter, GlobalMax, Magnitude, StackedLinear
-from domaingen.networks.network import Backbone, Network, Shape
-from domaingen.networks.pretrained import load_torchvision
-from domaingen.networks.siglip import IMAGE_TOWER, describe_classes, load_siglip
-from domaingen.networks.timm_models import build_timm, timm_backbone
+from domaingen.networks.network import Network, Problem
+from domaingen.networks.siglip import IMAGE_TOWER, embed_class_names, load_siglip
 from domaingen.options import Options
-from domaingen.storage import stamp
 
-IMAGENET_MEAN, IMAGENET_STD = (123.675, 116.28, 103.53), (58.395, 57.12, 57.375)
+IMAGENET_MEAN = (123.675, 116.28, 103.53)
+IMAGENET_STD = (58.395, 57.12, 57.375)
+ALEXNET_URL = "https://download.pytorch.org/models/alexnet-owt-7be5be79.pth"
 
 
-def flat(shape: Shape) -> tuple[nn.Module, int]:
+def flat(shape: Shape) -> Built:
     """For the MLPs, whose layers are all in the neck."""
     return nn.Flatten(), prod(shape)
 
@@ -31,38 +38,53 @@ def flat(shape: Shape) -> tuple[nn.Module, int]:
 def mnist_cnn(shape: Shape, width: int = 256) -> tuple[nn.Sequential, int]:
     """Pooling before the ReLU gives the same values for a quarter of the work."""
     side = ((shape[-1] - 4) // 2 - 4) // 2
-    return nn.Sequential(
-        nn.Conv2d(shape[0], 32, 5), nn.MaxPool2d(2), nn.ReLU(inplace=True),
-        nn.Conv2d(32, 64, 5), nn.MaxPool2d(2), nn.ReLU(inplace=True),
-        nn.Flatten(), nn.Linear(64 * side * side, width), nn.ReLU(inplace=True),
-    ), width  # fmt: skip
+    layers = nn.Sequential(
+        nn.Conv2d(shape[0], 32, 5),
+        nn.MaxPool2d(2),
+        nn.ReLU(inplace=True),
+        nn.Conv2d(32, 64, 5),
+        nn.MaxPool2d(2),
+        nn.ReLU(inplace=True),
+        nn.Flatten(),
+        nn.Linear(64 * side * side, width),
+        nn.ReLU(inplace=True),
+    )
+    return layers, width
 
 
-def wide_cnn(shape: Shape) -> tuple[nn.Module, int]:
+def wide_cnn(shape: Shape) -> Built:
     """The same with 1,024 units and dropout, as in TensorFlow's MNIST tutorial."""
     layers, width = mnist_cnn(shape, 1024)
     return layers.append(nn.Dropout(0.5)), width
 
 
-def modern_cnn(shape: Shape, sees_polarity: bool = False, sees_brightness: bool = False) -> tuple[nn.Module, int]:
+def modern_cnn(shape: Shape, sees_polarity: bool = False, sees_brightness: bool = False) -> Built:
     """Each image is standardised, then passes five 3x3 convolutions with BatchNorm, and global max pooling."""
 
-    def convolution(n_in: int, n_out: int, shifted: bool = True) -> list[nn.Module]:
-        return [nn.Conv2d(n_in, n_out, 3, padding=1, bias=False), nn.BatchNorm2d(n_out, affine=shifted)]
+    def convolution(n_in: int, n_out: int, affine: bool = True) -> list[nn.Module]:
+        return [nn.Conv2d(n_in, n_out, 3, padding=1, bias=False), nn.BatchNorm2d(n_out, affine=affine)]
 
-    return nn.Sequential(
+    layers = nn.Sequential(
         nn.Identity() if sees_brightness else nn.GroupNorm(1, shape[0], affine=False),
-        *convolution(shape[0], 32, shifted=sees_polarity),
-        nn.ReLU(inplace=True) if sees_polarity else Magnitude(), nn.MaxPool2d(2),
-        *convolution(32, 64), nn.ReLU(inplace=True),
-        *convolution(64, 64), nn.MaxPool2d(2), nn.ReLU(inplace=True),
-        *convolution(64, 128), nn.ReLU(inplace=True),
-        *convolution(128, 128), GlobalMax(), nn.ReLU(),
-    ), 128  # fmt: skip
+        *convolution(shape[0], 32, affine=sees_polarity),
+        nn.ReLU(inplace=True) if sees_polarity else Magnitude(),
+        nn.MaxPool2d(2),
+        *convolution(32, 64),
+        nn.ReLU(inplace=True),
+        *convolution(64, 64),
+        nn.MaxPool2d(2),
+        nn.ReLU(inplace=True),
+        *convolution(64, 128),
+        nn.ReLU(inplace=True),
+        *convolution(128, 128),
+        GlobalMax(),
+        nn.ReLU(),
+    )
+    return layers, 128
 
 
-def colour_cnn(shape: Shape, sees_brightness: bool = False) -> tuple[nn.Module, int]:
-    """The same with a ReLU first, so that it tells dark from light; it may also leave the image unstandardised."""
+def colour_cnn(shape: Shape, sees_brightness: bool = False) -> Built:
+    """The same with a ReLU first, so that it tells dark from light. It may also leave the image unstandardised."""
     layers, width = modern_cnn(shape, sees_polarity=True, sees_brightness=sees_brightness)
     use_winograd(layers)
     return layers, width
@@ -71,12 +93,13 @@ def colour_cnn(shape: Shape, sees_brightness: bool = False) -> tuple[nn.Module, 
 def from_torchvision(name: str) -> Any:
     from torchvision.models import get_model  # slow to import
 
-    use_winograd(network := get_model(name))
+    network = get_model(name)
+    use_winograd(network)
     return network
 
 
-def alexnet(shape: Shape) -> tuple[nn.Module, int]:
-    """Up to pool5."""
+def alexnet(shape: Shape) -> Built:
+    """It ends at pool5."""
     network = from_torchvision("alexnet")
     network.classifier = nn.Identity()
     if 223 <= shape[-1] <= 254:  # pool5 is 6x6 already, and adaptive pooling has no deterministic CUDA gradient
@@ -84,41 +107,56 @@ def alexnet(shape: Shape) -> tuple[nn.Module, int]:
     return network, 256 * 6 * 6
 
 
-def resnet(name: str, shape: Shape) -> tuple[nn.Module, int]:
+def resnet(name: str, shape: Shape) -> Built:
     network = from_torchvision(name)
-    # As in the CNN, the ReLU moves behind the pooling.
-    network.relu, network.maxpool = nn.Identity(), nn.Sequential(network.maxpool, nn.ReLU(inplace=True))
-    width, network.fc = network.fc.in_features, nn.Identity()
+    network.relu = nn.Identity()  # as in the CNN, the ReLU moves behind the pooling
+    network.maxpool = nn.Sequential(network.maxpool, nn.ReLU(inplace=True))
+    width = network.fc.in_features
+    network.fc = nn.Identity()
     return network, width
 
 
-IMAGENET = partial(
+register(Backbone("mlp", flat))
+register(Backbone("cnn", mnist_cnn, min_size=16, gflop=0.015))
+register(Backbone("wide_cnn", wide_cnn, min_size=16))
+register(Backbone("modern_cnn", modern_cnn, min_size=8, gflop=0.06))
+register(Backbone("colour_cnn", colour_cnn, min_size=8, gflop=0.06))
+register(Backbone("plain_cnn", partial(colour_cnn, sees_brightness=True), min_size=8, gflop=0.06))
+
+# These have torchvision's ImageNet weights, as in the paper.
+from_imagenet = partial(
     Backbone, weights="imagenet", mean=IMAGENET_MEAN, std=IMAGENET_STD, image_size=224, download="its weights, once"
 )
-RESNET = partial(IMAGENET, size_for_small_images=64)
-ALEXNET_URL = "https://download.pytorch.org/models/alexnet-owt-7be5be79.pth"
-BACKBONES = {backbone.name: backbone for backbone in (
-    Backbone("mlp", flat),
-    Backbone("cnn", mnist_cnn, min_size=16, gflop=0.015),
-    Backbone("wide_cnn", wide_cnn, min_size=16),
-    Backbone("modern_cnn", modern_cnn, min_size=8, gflop=0.06),
-    Backbone("colour_cnn", colour_cnn, min_size=8, gflop=0.06),
-    Backbone("plain_cnn", partial(colour_cnn, sees_brightness=True), min_size=8, gflop=0.06),
-    IMAGENET("alexnet", alexnet, partial(load_torchvision, ALEXNET_URL), size_for_small_images=224, min_size=63),
-    *(  # torchvision's weights, as the paper used
-        RESNET(name, partial(resnet, name), partial(load_torchvision, f"timm/{name}.tv_in1k"))
-        for name in ("resnet18", "resnet50")
-    ),
+register(
+    from_imagenet(
+        "alexnet",
+        alexnet,
+        partial(load_torchvision, ALEXNET_URL),
+        load_head=partial(load_hidden_layers, ALEXNET_URL),
+        size_for_small_images=224,
+        min_size=63,
+    )
+)
+for depth in ("resnet18", "resnet50"):
+    loader = partial(load_torchvision, f"timm/{depth}.tv_in1k")
+    register(from_imagenet(depth, partial(resnet, depth), loader, size_for_small_images=64))
+
+register(
     Backbone(
-        "siglip2", partial(build_timm, IMAGE_TOWER), load_siglip, "pretrained", image_size=224,
-        size_for_small_images=224, interpolation="bicubic", describe=describe_classes, lr_ratio=0.004,
-        plain_layers=False, gflop=35, download="1.5 GB from huggingface.co, once",
-    ),
-)}  # fmt: skip
-
-
-def find_backbone(name: str) -> Backbone:
-    return BACKBONES.get(name) or timm_backbone(name)
+        "siglip2",
+        partial(build_timm, IMAGE_TOWER),
+        load_siglip,
+        weights="pretrained",
+        image_size=224,
+        size_for_small_images=224,
+        interpolation="bicubic",
+        text_embeddings=embed_class_names,
+        lr_ratio=0.004,
+        folds_batch_norm=False,
+        gflop=35,
+        download="1.5 GB from huggingface.co, once",
+    )
+)
 
 
 @dataclass(frozen=True)
@@ -131,9 +169,11 @@ class Head:
     normalize_input: bool = False
 
     def build(self, n_in: int, n_out: int) -> nn.Sequential:
-        layers: list[nn.Module] = [nn.LayerNorm(n_in, elementwise_affine=False)] if self.normalize_input else []
-        for i, (a, b) in enumerate(pairwise((n_in, *self.hidden, n_out))):
-            linear = nn.Linear(a, b)
+        layers: list[nn.Module] = []
+        if self.normalize_input:
+            layers.append(nn.LayerNorm(n_in, elementwise_affine=False))
+        for i, (below, above) in enumerate(pairwise((n_in, *self.hidden, n_out))):
+            linear = nn.Linear(below, above)
             if self.xavier_gain:
                 nn.init.xavier_uniform_(linear.weight, self.xavier_gain)
                 nn.init.zeros_(linear.bias)
@@ -145,8 +185,10 @@ class Head:
     def build_many(self, count: int, n_in: int, n_out: int) -> nn.Sequential:
         """`count` independent heads that run as one: (count, N, n_in) -> (count, N, n_out)."""
         heads = [self.build(n_in, n_out) for _ in range(count)]
-        layers = zip(*heads, strict=True)
-        return nn.Sequential(*(StackedLinear(same) if isinstance(same[0], nn.Linear) else same[0] for same in layers))
+        stack = nn.Sequential()
+        for layers in zip(*heads, strict=True):
+            stack.append(StackedLinear(layers) if isinstance(layers[0], nn.Linear) else layers[0])
+        return stack
 
 
 class Architecture(NamedTuple):
@@ -163,7 +205,7 @@ THREE_LAYERS = Head((1024, 256), dropout_before=(2,), xavier_gain=0.1)
 # The paper gives no D for its CNN. Against a linear one, F wins by inflating its features until training collapses.
 STEADY_DISCRIMINATOR = Head((128, 64), normalize_input=True)
 PLAIN = Architecture(discriminator=STEADY_DISCRIMINATOR)
-# Above timm's backbones it beats a linear head; above a frozen one, F needs something to learn.
+# A hidden layer beats a linear head above timm's backbones. Above a frozen one, it gives F something to learn.
 WITH_HIDDEN_LAYER = PLAIN._replace(neck=(512,))
 ADAPTER_WIDTH = 128
 ARCHITECTURES = {
@@ -185,7 +227,7 @@ class Spec:
     mean: tuple[float, ...]
     std: tuple[float, ...]
     backbone: str
-    neck: tuple[int, ...] = ()  # widths of fully connected layers
+    neck: tuple[int, ...] = ()  # the widths of fully connected layers
     domain_dim: int = 0  # extra units in the last of them, which hold DisEnt's domain-specific features
     head: Head = Head()
     head_reads_domain: bool = False
@@ -197,42 +239,47 @@ class Spec:
 
 
 class Classifier(Network):
-    """The feature extractor F and the classifier T."""
+    """The feature extractor F, which is a backbone and a neck, and the classifier T, which is the head."""
 
     spec: Spec
 
-    def __init__(self, spec: Spec, shares: Network | None = None) -> None:
-        super().__init__(spec, find_backbone(spec.backbone), shares)
-        self.neck = nn.Sequential(Adapter(self.backbone_dim, spec.adapter)) if spec.adapter else nn.Sequential()
-        if spec.neck:
-            self.neck = Head(spec.neck[:-1]).build(self.backbone_dim, spec.neck[-1] + spec.domain_dim).append(nn.ReLU())
+    def __init__(self, spec: Spec, weights: str = "none", frozen: bool = False) -> None:
+        super().__init__(spec, weights, frozen)
         self.invariant_dim = spec.neck[-1] if spec.neck else self.backbone_dim
         self.feature_dim = self.invariant_dim + spec.domain_dim
+        self.neck = nn.Sequential()
+        if spec.adapter:
+            self.neck.append(Adapter(self.backbone_dim, spec.adapter))
+        if spec.neck:
+            self.neck = Head(spec.neck[:-1]).build(self.backbone_dim, self.feature_dim).append(nn.ReLU())
         self.head_reads = self.feature_dim if spec.head_reads_domain else self.invariant_dim
         self.head = spec.head.build(self.head_reads, len(spec.classes))
+        if self.kind.load_head and weights != "none" and spec.head.hidden and not spec.neck:
+            self.kind.load_head(self.head, weights)
+        self.specified_layout = self.layout()
 
     def classify(self, features: Tensor) -> Tensor:
         return self.head(features[:, : self.head_reads])
 
+    def is_as_specified(self) -> bool:
+        return type(self) is Classifier and self.layout() == self.specified_layout
 
-def classifier_for(options: Options, problem: Problem, **layers: Any) -> Classifier:
+
+def classifier_for(
+    options: Options, problem: Problem, kind: type[Classifier] = Classifier, **layers: Any
+) -> Classifier:
     """`layers` are the fields of `Spec` that a method chooses."""
     backbone = find_backbone(options.backbone)
-    mean, std = (backbone.mean, backbone.std) if len(problem.input_shape) == 3 else ((0.0,), (1.0,))
+    is_image = len(problem.input_shape) == 3
     spec = Spec(
-        problem.classes, problem.input_shape, options.image_size, mean, std, backbone.name,
-        interpolation=options.interpolation, pad=options.pad, viewer=problem.viewer,
-    )  # fmt: skip
-    shares = None
-    if options.frozen:
-        shares = pretrained(replace(spec, classes=("",), pad=False), options.weights, *stamp(options.weights))
-    return Classifier(replace(spec, **layers), shares)
-
-
-@lru_cache(1)
-def pretrained(spec: Spec, weights: str, *version: object) -> Classifier:
-    """Nothing changes a frozen backbone, so all the runs of a process share one."""
-    with torch.random.fork_rng([]):  # a run draws the same numbers whether or not it is the first
-        network = Classifier(spec)
-        network.load_pretrained(weights)
-    return network
+        problem.classes,
+        problem.input_shape,
+        options.image_size,
+        backbone.mean if is_image else (0.0,),
+        backbone.std if is_image else (1.0,),
+        backbone.name,
+        interpolation=options.interpolation,
+        pad=options.pad,
+        viewer=problem.viewer,
+    )
+    return kind(replace(spec, **layers), options.weights, options.frozen)

@@ -41,7 +41,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from checkpoints import checkpoint_of, load_network
+from checkpoints import checkpoint_path, load_network
 from domaingen.data.arrays import pictures_in
 from domaingen.data.domains import evenly
 from domaingen.data.folders import ImageFile, fold, is_table, walk
@@ -258,7 +258,7 @@ def main(arguments: argparse.Namespace) -> None:
         if (path := getattr(arguments, option)) and path.suffix != suffix:
             raise UserError(f"--{option} takes the name of a {suffix} file to write, not {path}")
     if others := [
-        path for path in arguments.inputs if checkpoint_of(path).suffix == ".pt" and checkpoint_of(path).exists()
+        path for path in arguments.inputs if checkpoint_path(path).suffix == ".pt" and checkpoint_path(path).exists()
     ]:
         raise UserError(f"{arguments.checkpoint} and {others[0]} are both models. Give one checkpoint, then images.")
     if arguments.export:

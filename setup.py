@@ -17,7 +17,7 @@ class BuildWithScripts(build_py):  # type: ignore[misc]
         for name in SCRIPTS:
             source = Path(f"{name}.py").read_text(encoding="utf-8")
             source = re.sub(rf"(?m)^from ({NAMES}) import ", r"from domaingen.\1 import ", source)
-            source = re.sub(rf"(?m)^import ({NAMES})\b", r"from domaingen import \1", source)
+            source = re.sub(rf"(?m)^( *)import ({NAMES})\b", r"\1from domaingen import \2", source)
             Path(self.build_lib, "domaingen", f"{name}.py").write_text(source, encoding="utf-8")
 
 

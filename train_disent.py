@@ -3,29 +3,32 @@
 python train_disent.py --dataset digits_dg --target svhn --variant latent
 """
 
-from domaingen.cli import parse_flags
+from domaingen.cli import answer_early, parse_keywords
 
 if __name__ == "__main__":  # ahead of the slow imports, so that --help answers at once
-    arguments = parse_flags("train_disent", __doc__)
+    answer_early("train_disent", __doc__)
 
 from dataclasses import replace
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from domaingen.algorithm import Presets
-from domaingen.data.batches import Batch, Sources
+from domaingen.data.batches import Batch, Pool, Sources
+from domaingen.data.domains import Dataset
+from domaingen.data.splits import SourceData, count
+from domaingen.engine import infer
 from domaingen.errors import UserError
-from domaingen.method import Method, Problem, accuracy, group
-from domaingen.networks.network import Network
-from domaingen.options import Flags, Options
-from domaingen.probes import probe_halves
-from domaingen.selection import Planning, Range, Search, Trial, best_of
-from experiment import run_trainer
+from domaingen.method import Groups, Method, Presets, accuracy, group
+from domaingen.metrics import Scores, probe_accuracy
+from domaingen.networks.network import Network, Problem
+from domaingen.options import Flags, Options, Range
+from domaingen.runs import Run
+from experiment import run_command, run_trainer
 from models import PLAIN, Head, classifier_for
-from train_er import Regularizer
+from train_er import Regularizer, refuse_too_many_sources
 
 # The features f are [invariant | domain-specific]; the paper also calls the first part the object features.
 #   final      512 -> 128 -> [64 | domain_dim], with one head on each part
@@ -33,8 +36,8 @@ from train_er import Regularizer
 #   finetune   the latent run's encoder, with a new head on the 128 invariant units
 # A convolutional backbone takes the place of the first layer.
 
-
 MIXED_WIDTH = 64
+MAX_PROBE_IMAGES = 4000  # to fit on, and as many to score on
 RELEASED = Options(lr=1e-3, weight_decay=1e-3, batch_size=256, epochs=200, decay_at=(0.5,))
 # Adam at 1e-3 would wipe out pretrained features.
 PRETRAINED = replace(RELEASED, weights="pretrained", augment=True, lr=5e-5, weight_decay=0.0, batch_size=64, epochs=30)
@@ -62,20 +65,19 @@ def swap(f: Tensor, batch: Batch, invariant_dim: int, order: Tensor) -> Batch:
 class VanillaMLP(Method):
     """The paper's network with no domain features and no domain loss."""
 
-    name, in_print, presets, pooled = "mlp", "MLP", PRESETS, True
+    name = "mlp"
+    title = "MLP"
+    presets = PRESETS
+    pooled = True
 
     @classmethod
     def adapt(cls, preset: Options, traits: set[str], flags: Flags) -> Options:
-        return preset if preset.recipe == "paper" else replace(preset, batch_size=48)  # for all sources together
+        if preset.recipe == "paper":
+            return preset
+        return replace(preset, batch_size=48)  # the other recipes give the size for each source
 
     def build_network(self, problem: Problem) -> Network:
         return classifier_for(self.options, problem, neck=hidden_layers(self.options))
-
-    def domain_loss(self, logits: Tensor, d: Tensor) -> Tensor:
-        """Eq. 2."""
-        loss = self.log("loss_dom", cross_entropy(logits, d))
-        self.log("discriminator_acc", accuracy(logits, d))
-        return loss
 
     def step(self, sources: Sources) -> None:
         x, y, _ = self.draw(sources)
@@ -88,19 +90,19 @@ class DisEnt(VanillaMLP):
     uses: ClassVar[tuple[str, ...]] = ("alpha", "domain_dim", "constraint", *CONSTRAINT_OPTIONS)
     ranges = VanillaMLP.ranges | {"alpha": Range(0.02, 2), "domain_dim": Range(16, 128)}
     ranges |= {"a1": Range(0.05, 5), "a2": Range(0.001, 0.1), "a3": Range(0.005, 0.5)}  # with --constraint
-    measure = staticmethod(probe_halves)
+    stages = (  # section 4.3: the domain width at a fixed alpha, and then alpha
+        [{"domain_dim": width, "alpha": 0.5} for width in (16, 32, 64, 128)],
+        [{"alpha": alpha} for alpha in (0.05, 0.1, 0.5, 1.0)],
+    )
 
     @classmethod
-    def search(cls, search: Search, preset: Options) -> Planning[tuple[list[Trial], Trial]]:
-        """Without --trials, section 4.3: the domain width at a fixed alpha, then alpha, on source validation."""
-        if preset.trials:
-            return (yield from super().search(search, preset))
-        if "alpha" in search.flags or "domain_dim" in search.flags:
-            raise UserError("--search chooses --domain-dim and --alpha itself: leave them out, or add --trials")
-        widths = yield from search.on_validation([{"domain_dim": n, "alpha": 0.5} for n in (16, 32, 64, 128)])
-        alphas = yield from search.on_validation([best_of(widths).point | {"alpha": a} for a in (0.05, 0.1, 0.5, 1.0)])
-        alphas = [trial._replace(stage=2) for trial in alphas]
-        return widths + alphas, best_of(alphas)
+    def compares_domains(cls, options: Options) -> bool:
+        return bool(options.alpha or options.a1 or options.a2 or options.a3)
+
+    @classmethod
+    def refuse(cls, dataset: Dataset, options: Options) -> None:
+        super().refuse(dataset, options)
+        refuse_too_many_sources(dataset, options)
 
     @classmethod
     def adapt(cls, preset: Options, traits: set[str], flags: Flags) -> Options:
@@ -112,8 +114,6 @@ class DisEnt(VanillaMLP):
 
     def __init__(self, options: Options, problem: Problem, domain_head_reads: int) -> None:
         super().__init__(options, problem)
-        if options.alpha:
-            problem.require_two_sources(options.method)
         self.domain_head = nn.Linear(domain_head_reads, self.k) if domain_head_reads else nn.Identity()
         self.regularizer = Regularizer(self, problem, PLAIN)
 
@@ -124,10 +124,16 @@ class DisEnt(VanillaMLP):
         """Eq. 1 and Eq. 2."""
         raise NotImplementedError
 
-    def own_groups(self) -> list[dict[str, Any]]:
+    def domain_loss(self, logits: Tensor, d: Tensor) -> Tensor:
+        """Eq. 2."""
+        loss = self.log("loss_dom", cross_entropy(logits, d))
+        self.log("domain_head_acc", accuracy(logits, d))
+        return loss
+
+    def own_groups(self) -> Groups:
         return [group([*self.network.parameters(), *self.domain_head.parameters()], self.options.lr)]
 
-    def parameter_groups(self) -> dict[str, list[dict[str, Any]]]:
+    def parameter_groups(self) -> dict[str, Groups]:
         return self.regularizer.parameter_groups(self.own_groups())
 
     def step(self, sources: Sources) -> None:
@@ -137,11 +143,31 @@ class DisEnt(VanillaMLP):
         constraints = self.regularizer.joint_terms(self, f[:, : self.network.invariant_dim], batch)
         self.descend(l_object + self.options.alpha * l_domain + sum(constraints))  # Eq. 3
 
+    @staticmethod
+    def measure(network: Network, data: SourceData, device: torch.device) -> Scores:
+        """Does it disentangle? Linear probes read the class and the domain from each half of the features."""
+        if not count(data.val):
+            return {"probes": None}
+        train = Pool([split.sample(MAX_PROBE_IMAGES // len(data.train)) for split in data.train], device)
+        val = Pool([split.sample(MAX_PROBE_IMAGES // len(data.val)) for split in data.val], device)
+        f_train = infer(network, train, features=True).double().numpy()
+        f_val = infer(network, val, features=True).double().numpy()
+        halves = {"invariant": slice(network.invariant_dim), "specific": slice(network.invariant_dim, None)}
+        questions = {"class": (train.labels, val.labels), "domain": (train.domains, val.domains)}
+        probes = {}
+        for question, (known, answers) in questions.items():
+            if len(np.unique(known)) < 2:
+                continue
+            for half, units in halves.items():
+                probes[f"{question}_from_{half}"] = probe_accuracy(f_train[:, units], known, f_val[:, units], answers)
+        return {"probes": probes}
+
 
 class Final(DisEnt):
     """Section 3.1: each head reads only its own part of the last layer."""
 
-    name, in_print = "disent_final", "DisEnt-final"
+    name = "disent_final"
+    title = "DisEnt-final"
 
     def __init__(self, options: Options, problem: Problem) -> None:
         super().__init__(options, problem, domain_head_reads=options.domain_dim)
@@ -157,7 +183,8 @@ class Final(DisEnt):
 class Latent(DisEnt):
     """Section 3.2: original and swapped features pass through one more layer, and both heads read all of it."""
 
-    name, in_print = "disent_latent", "DisEnt-latent"
+    name = "disent_latent"
+    title = "DisEnt-latent"
 
     def __init__(self, options: Options, problem: Problem) -> None:
         super().__init__(options, problem, domain_head_reads=MIXED_WIDTH)
@@ -176,8 +203,10 @@ class Latent(DisEnt):
 class Finetune(DisEnt):
     """Section 3.3: a new class head on the invariant part, with the encoder slow or frozen."""
 
-    name, in_print = "disent_finetune", "DisEnt-finetune"
-    uses, starts_from = (*DisEnt.uses, "encoder_lr", "finetune_decay_at"), Latent.name
+    name = "disent_finetune"
+    title = "DisEnt-finetune"
+    uses = (*DisEnt.uses, "encoder_lr", "finetune_decay_at")
+    starts_from = Latent.name
 
     @classmethod
     def adapt(cls, preset: Options, traits: set[str], flags: Flags) -> Options:
@@ -195,7 +224,7 @@ class Finetune(DisEnt):
     def build_network(self, problem: Problem) -> Network:
         return self.network_with(problem, neck=hidden_layers(self.options)[:-1])
 
-    def own_groups(self) -> list[dict[str, Any]]:
+    def own_groups(self) -> Groups:
         encoder = group(self.network.encoder_parameters(), self.options.encoder_lr)
         return [group(self.network.head.parameters(), self.options.lr), encoder]
 
@@ -203,5 +232,10 @@ class Finetune(DisEnt):
         return self.class_loss(self.network.classify(f), batch.y), 0.0
 
 
+def train(**flags: Any) -> Run:
+    """The command as a function: `train(dataset="digits_dg", target="svhn", variant="final").result["test_acc"]`."""
+    return run_command(parse_keywords("train_disent", flags))
+
+
 if __name__ == "__main__":
-    run_trainer(arguments)
+    run_trainer("train_disent", __doc__)

@@ -18,17 +18,18 @@ def pass_without(part: str, backbone: str) -> dict[str, float]:
     import torch
     from torch import nn
 
+    import models as models  # it registers the backbones
     from benchmarks.plain import timed
     from domaingen.fast.winograd import WinogradConv2d
     from domaingen.hardware import tune
-    from models import BACKBONES
+    from domaingen.networks.backbones import find_backbone
 
     if part != "malloc settings":
-        tune(torch.device("cpu"), bf16=False)
+        tune(torch.device("cpu"), half_precision=False)
     if part == "winograd":
         WinogradConv2d.forward = nn.Conv2d.forward  # type: ignore[assignment, method-assign]
     shape, repeats = PASSES[backbone]
-    network = BACKBONES[backbone].build(shape[1:])[0].to(memory_format=torch.channels_last)
+    network = find_backbone(backbone).build(shape[1:])[0].to(memory_format=torch.channels_last)
     x = torch.randn(shape).to(memory_format=torch.channels_last)
     return timed(lambda: network(x).sum().backward(), repeats)
 

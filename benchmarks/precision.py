@@ -23,7 +23,7 @@ from domaingen.options import Flags
 from domaingen.reports.comparison import mean_and_interval, mean_and_spread
 from domaingen.reports.tables import as_text
 from domaingen.storage import write_csv
-from experiment import train
+from experiment import run_command
 
 DIGITS = {"dataset": "digits4", "target": "mnist_m"}
 JOBS: dict[str, Flags] = {
@@ -59,7 +59,7 @@ def main() -> None:
                     nullcontext() if native or precision == "fp32" else FastEmulation(),
                 ):
                     flags = {"precision": precision, "seed": seed, "data_dir": arguments.data, "out": Path(out)}
-                    found.append(train(JOBS[job] | flags).result())
+                    found.append(run_command(JOBS[job] | flags).result)
         for score in ("val_acc", "test_acc"):
             fp32, bf16 = ([result[score] for result in found] for found in results.values())
             difference = mean_and_interval([b - a for a, b in zip(fp32, bf16, strict=True)])

@@ -55,7 +55,7 @@ def time_the_guard(data: Path, cache_dir: Path) -> dict[str, float]:
     seconds = {}
     for seed, job in enumerate(("leak guard, fixed camera", "the same for another seed")):
         start = time.perf_counter()
-        load_task(dataset, Options(target="d0", seed=seed, cache_dir=cache_dir), list(dataset.domains)[1:])
+        load_task(dataset, Options(target="d0", seed=seed, cache_dir=cache_dir))
         seconds[job] = time.perf_counter() - start
     return seconds
 

@@ -7,24 +7,26 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from domaingen.algorithm import Algorithm
 from domaingen.data.batches import Pool
 from domaingen.data.domains import Dataset
 from domaingen.data.folders import fold
 from domaingen.data.splits import Split, count, draw_validation, equal_class_weights, given_parts
 from domaingen.errors import UserError, progress_bar
+from domaingen.evaluation import score
 from domaingen.logs import event_writer, log_scalars
+from domaingen.method import Algorithm
 from domaingen.metrics import Scores, deciding_score, validation_scores
 from domaingen.networks.network import resized
 from domaingen.options import Options
-from domaingen.results import final_scores
 from domaingen.runs import Run
-from domaingen.selection import Trial, as_rows, best_of
 from domaingen.storage import write_csv
+from domaingen.trials import Trial, as_rows, best_of
 
 MAX_VALUES = 1_000_000_000  # training images x features: 4 GB
-MAX_CLASSES, MAX_VOTES = 256, 3_000_000  # a forest keeps each class's share in every node: 3.6 GB
+MAX_CLASSES = 256
+MAX_VOTES = 3_000_000  # training images x classes; a forest keeps each class's share in every node, in 3.6 GB
 PREDICT_BATCH = 2048
+CPU = torch.device("cpu")
 
 Predictor = Callable[[np.ndarray], np.ndarray]
 
@@ -49,7 +51,9 @@ def flatten(pixels: np.ndarray, size: int, levels: bool) -> np.ndarray:
     x = resized(torch.from_numpy(pixels).float(), size).flatten(1)
     if pixels.dtype != np.uint8:
         return x.numpy()
-    return (x.round_().byte() if levels else x.div_(127.5).sub_(1)).numpy()
+    if levels:
+        return x.round_().byte().numpy()
+    return x.div_(127.5).sub_(1).numpy()
 
 
 class Classical(Algorithm):
@@ -63,8 +67,8 @@ class Classical(Algorithm):
         raise NotImplementedError
 
     @classmethod
-    def refuse(cls, dataset: Dataset, options: Options, sources: list[str]) -> None:
-        domains = [dataset.domains[name].sample(options.max_images) for name in sources]
+    def refuse(cls, dataset: Dataset, options: Options) -> None:
+        domains = [dataset.domains[name].sample(options.max_images) for name in dataset.sources_of(options)]
         given = [given_parts(dataset.benchmark, domain) for domain in domains]
         classes = len({fold(name) for domain in domains for name in set(domain.classes)})
         images = sum(int(np.sum(parts == "train")) for parts in draw_validation(dataset, domains, given, options))
@@ -86,35 +90,44 @@ class Classical(Algorithm):
 
 
 def fit_classical(run: Run, method: type[Classical]) -> Scores:
-    options, data, cpu = run.options, run.task.sources, torch.device("cpu")
-    if options.grid and not count(data.val):
+    """Fits each point of the grid, and tests the one that validates best."""
+    options = run.options
+    sources = run.task.sources
+    has_val = count(sources.val) > 0
+    if options.grid and not has_val:
         raise UserError("--grid needs a validation set: raise --val-fraction, or add images")
-    train, val = Pool(data.train, cpu), Pool(data.val, cpu)
-    x, x_val = (
-        flatten(pool.gather(np.arange(len(pool))), options.image_size, method.reads_levels) for pool in (train, val)
-    )
+
+    def as_vectors(pixels: np.ndarray) -> np.ndarray:
+        return flatten(pixels, options.image_size, method.reads_levels)
+
+    train = Pool(sources.train, CPU)
+    val = Pool(sources.val, CPU)
+    x = as_vectors(train.gather(np.arange(len(train))))
+    x_val = as_vectors(val.gather(np.arange(len(val))))
     weights = equal_class_weights(train.labels) if options.balance else None
     candidates = method.candidates(Training(x, train.labels, x_val, options.seed, options.grid, weights))
-    rows, trials = list[Scores](), list[Trial]()
+
+    rows = []
+    trials = []
     for candidate in progress_bar(candidates, desc=options.method, unit="point"):
-        row = candidate.point | (validation_scores(candidate.on_val, data.val) if len(val) else {})
+        row = candidate.point | (validation_scores(candidate.on_val, sources.val) if has_val else {})
         rows.append(row)
-        score = deciding_score(row, options.balance) if len(val) else 0.0
-        trials.append(Trial(candidate.point, score, val_acc=row.get("val_acc")))
+        merit = deciding_score(row, options.balance) if has_val else 0.0
+        trials.append(Trial(candidate.point, merit, val_acc=row.get("val_acc")))
         if best_of(trials) is trials[-1]:  # only the best model so far is kept
-            best, selected = candidate, row
+            best = candidate
+            selected = row
     if options.grid:
         write_csv(run.folder / "search.csv", as_rows(trials, best_of(trials)))
     write_csv(run.folder / "metrics.csv", (row | {"selected": row is selected} for row in rows))
 
-    def predict(*splits: Split) -> tuple[np.ndarray, None]:
-        batches = Pool(splits, cpu).in_order(PREDICT_BATCH)
-        return np.concatenate(
-            [best.predict(flatten(batch.x.numpy(), options.image_size, method.reads_levels)) for batch in batches]
-        ), None
+    def predict(splits: list[Split]) -> tuple[np.ndarray, None]:
+        if splits is sources.val:
+            return best.on_val, None
+        batches = Pool(splits, CPU).in_order(PREDICT_BATCH)
+        return np.concatenate([best.predict(as_vectors(batch.x.numpy())) for batch in batches]), None
 
-    scores: Scores = {"val_acc": selected.get("val_acc"), "selected": best.point}
-    scores |= final_scores(run, predict, best.on_val)
+    scores = {"val_acc": selected.get("val_acc"), "selected": best.point} | score(run, predict)
     with event_writer(run.log_folder, run.config) as writer:
         log_scalars(writer, {name: value for name, value in (selected | scores).items() if "_acc" in name}, 0)
     return scores

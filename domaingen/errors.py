@@ -10,8 +10,33 @@ class UserError(Exception):
     """A problem that the user can fix. Its message names the file or flag, and the remedy."""
 
 
+_held: list[list[str]] = []
+already_noted: set[str] = set()
+
+
 def note(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+    if _held:
+        _held[-1].append(message)
+    else:
+        print(message, file=sys.stderr, flush=True)
+
+
+def note_once(message: str) -> None:
+    """For what many runs of one command have in common."""
+    if _held or message not in already_noted:
+        note(message)
+    if not _held:
+        already_noted.add(message)
+
+
+@contextmanager
+def held_notes() -> Iterator[list[str]]:
+    """Collects the notes instead of printing them."""
+    _held.append([])
+    try:
+        yield _held[-1]
+    finally:
+        _held.pop()
 
 
 def explain(error: BaseException) -> str | None:
@@ -54,6 +79,5 @@ def progress_bar(items: Iterable[Any] | None = None, **settings: Any) -> Any:
     if sys.stderr.isatty():
         return tqdm(items, mininterval=0.5, delay=1, **settings)
     line = "{desc} {n_fmt}/{total_fmt} [{elapsed}<{remaining}{postfix}]\n"
-    return tqdm(
-        items, **settings | {"mininterval": 60, "maxinterval": 60, "delay": 60, "bar_format": line, "leave": True}
-    )
+    each_minute = {"mininterval": 60, "maxinterval": 60, "delay": 60, "bar_format": line, "leave": True}
+    return tqdm(items, **(settings | each_minute))

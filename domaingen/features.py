@@ -2,7 +2,6 @@
 
 import hashlib
 import time
-from copy import deepcopy
 from dataclasses import asdict, replace
 from pathlib import Path
 from weakref import WeakKeyDictionary
@@ -25,7 +24,7 @@ _hashes: WeakKeyDictionary[nn.Module, str] = WeakKeyDictionary()
 
 
 def hash_of(backbone: nn.Module) -> str:
-    """Of a backbone that has not been trained. Frozen runs share theirs, so it is read once."""
+    """The hash of a backbone's weights before any training. Frozen runs share their backbone, so it is read once."""
     if backbone not in _hashes:
         weights = hashlib.sha256()
         for value in backbone.state_dict().values():
@@ -34,56 +33,72 @@ def hash_of(backbone: nn.Module) -> str:
     return _hashes[backbone]
 
 
-class BackboneCache:
+class FeatureCache:
     """Turns a split of images into the same split of features. The backbone must not change meanwhile.
 
     Features are kept by picture, so samples, seeds, methods and a grown domain all reuse them.
     """
 
     def __init__(self, network: Network, dataset: str, device: torch.device, cache_dir: Path) -> None:
-        self.network, self.dataset, self.device, self.cache_dir = network, dataset, device, cache_dir
+        self.network = network
+        self.dataset = dataset
+        self.device = device
+        self.cache_dir = cache_dir
 
     def __call__(self, split: Split) -> Split:
-        network, wanted = self.network, [split.hashes[row] for row in split.rows]
-        key = [
-            hash_of(network.backbone),
-            network.image_size,
-            asdict(network.reading),
-            network.precision,
-            cache_key(type(network).__module__, "features.py", "data/synthetic.py"),
-        ]
-        folder = self.cache_dir / f"features-{digest([*key, self.dataset, split.domain])}"  # it may name an angle
+        wanted = [split.hashes[row] for row in split.rows]
+        folder = self.folder_of(split.domain)
         with exclusive(folder):
-            known = self.read(folder)
+            known = read_features(folder)
             missing = {picture: row for picture, row in zip(wanted, split.rows, strict=True) if picture not in known}
             if missing:
                 rows = np.array(list(missing.values()))
                 self.compute(replace(split, rows=rows, labels=rows), folder)
-                known = self.read(folder)
-        features = np.array([known[picture] for picture in wanted], np.float32).reshape(-1, network.backbone_dim)
+                known = read_features(folder)
+        features = np.array([known[picture] for picture in wanted], np.float32).reshape(-1, self.network.backbone_dim)
         return Split(split.domain, features, np.arange(len(split)), split.labels)
 
-    @staticmethod
-    def read(folder: Path) -> dict[str, np.ndarray]:
-        known: dict[str, np.ndarray] = {}
-        for path in sorted(folder.glob("*.npz")):
-            try:
-                with path.open("rb") as file, np.load(file) as part:
-                    known.update(zip(part["pictures"].tolist(), part["features"], strict=True))
-            except DAMAGED_ARRAYS:
-                path.unlink()
-        return known
+    def folder_of(self, domain: str) -> Path:
+        network = self.network
+        key = [
+            hash_of(network.pretrained_layers),
+            repr(network.pretrained_layers),  # a method may have added layers that have no weights
+            cache_key(type(network).__module__, "features.py", "data/synthetic.py"),
+            asdict(network.reading),
+            network.image_size,
+            network.precision,
+            self.dataset,
+            domain,  # a rotated set has the same pictures at every angle
+        ]
+        return self.cache_dir / f"features-{digest(key)}"
 
     @torch.inference_mode()
     def compute(self, split: Split, folder: Path) -> None:
-        network, done, parts, flushed_at = deepcopy(self.network).for_inference(), 0, [], time.monotonic()
+        network = self.network.whole_copy().for_inference()
+        batches = Pool([split], self.device).in_order(inference_batch_size(self.device, network.image_size))
+        saved = 0
+        saved_at = time.monotonic()
+        unsaved = []
         with progress_bar(total=len(split), desc=f"features of {split.domain}", unit="img", leave=False) as bar:
-            for batch in Pool([split], self.device).in_order(inference_batch_size(self.device, network.image_size)):
-                parts.append(network.backbone_output(batch.x).float().cpu())
+            for batch in batches:
+                unsaved.append(network.backbone_output(batch.x).float().cpu())
                 bar.update(len(batch.x))
-                end = done + sum(map(len, parts))
-                if end == len(split) or time.monotonic() - flushed_at > FLUSH_SECONDS:
-                    pictures = [split.hashes[row] for row in split.rows[done:end]]
+                end = saved + sum(map(len, unsaved))
+                if end == len(split) or time.monotonic() - saved_at > FLUSH_SECONDS:
+                    pictures = [split.hashes[row] for row in split.rows[saved:end]]
                     with atomic_write(folder / f"{digest(pictures)}.npz") as file:
-                        np.savez(file, pictures=pictures, features=torch.cat(parts).numpy())
-                    done, parts, flushed_at = end, [], time.monotonic()
+                        np.savez(file, pictures=pictures, features=torch.cat(unsaved).numpy())
+                    saved = end
+                    saved_at = time.monotonic()
+                    unsaved = []
+
+
+def read_features(folder: Path) -> dict[str, np.ndarray]:
+    known: dict[str, np.ndarray] = {}
+    for path in sorted(folder.glob("*.npz")):
+        try:
+            with path.open("rb") as file, np.load(file) as part:
+                known.update(zip(part["pictures"].tolist(), part["features"], strict=True))
+        except DAMAGED_ARRAYS:
+            path.unlink()
+    return known

@@ -1,6 +1,6 @@
 """Hashes of source code, so that nothing that was stored before an edit passes for a result after it.
 
-The rule is plain: a file counts as its text without comments and docstrings, and it brings in the files that it imports.
+A file counts as its text without comments and docstrings, and it brings in the files that it imports.
 """
 
 import ast

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from threadpoolctl import threadpool_limits
 
 from domaingen.data.splits import Split
 
@@ -76,6 +77,17 @@ def best_temperature(logits: np.ndarray, labels: np.ndarray) -> float:
     return round(middle, 4)
 
 
+def probe_accuracy(features: np.ndarray, labels: np.ndarray, new_features: np.ndarray, new_labels: np.ndarray) -> float:
+    """What logistic regression can read from features."""
+    from sklearn.linear_model import LogisticRegression  # slow to import
+    from sklearn.pipeline import make_pipeline
+    from sklearn.preprocessing import StandardScaler
+
+    probe = make_pipeline(StandardScaler(), LogisticRegression(max_iter=2000, tol=1e-3))
+    with threadpool_limits(1):  # on matrices this small, threads cost far more than they save
+        return percent_correct(probe.fit(features, labels).predict(new_features), new_labels)
+
+
 def target_scores(
     labels: np.ndarray, predicted: np.ndarray, confidence: np.ndarray | None, names: Sequence[str]
 ) -> Scores:
@@ -88,7 +100,7 @@ def target_scores(
     }
 
 
-def describe(result: Scores, **titles: str) -> str:
+def in_words(result: Scores, **titles: str) -> str:
     """These parts' accuracies; where classes are uneven, the balanced one too, and the worst class."""
     phrases = []
     for part, title in titles.items():

@@ -1,17 +1,16 @@
-"""How the flags, a method's presets and the strong recipe become the options of a run."""
+"""How the flags and a recipe's presets become the options of a run. Nothing here depends on the hardware."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 import torch
 
-from domaingen.algorithm import Algorithm, Presets
 from domaingen.data.domains import Benchmark, Dataset
 from domaingen.data.splits import given_parts
-from domaingen.errors import UserError, note
-from domaingen.networks.network import Backbone
-from domaingen.networks.timm_models import DINOV2_SMALL
-from domaingen.options import Flags, Options, flag
+from domaingen.data.tasks import choose_domains
+from domaingen.errors import UserError, note_once
+from domaingen.method import Presets, find_method
+from domaingen.networks.backbones import DINOV2_SMALL, Backbone, find_backbone
+from domaingen.options import Flags, Options, flag, with_flags
 
 SMALL_SIDE = 64  # images up to this size get a small network, trained from scratch
 IMAGE_TEXT = "siglip2"
@@ -32,58 +31,93 @@ STRONG_PRESETS: Presets = (
     (set(), FINE_TUNED),
 )
 
-FindBackbone = Callable[[str], Backbone]
+
+def resolve(flags: Flags, dataset: Dataset) -> Options:
+    """The options of a run, or an error if it cannot be done. It decodes no image."""
+    flags = effective_flags(flags, dataset)
+    options = on_preset(flags, dataset.benchmark, side_of_sources(flags, dataset))
+    refuse_impossible(options, dataset.benchmark)
+    find_method(options.method).refuse(dataset, options)
+    return options
 
 
-def recipe_of(method: type[Algorithm], flags: Flags, benchmark: Benchmark) -> str:
-    recipe = flags.get("recipe", method.recipe_for_own_images if benchmark.is_own else "paper")
-    return "strong" if flags.get("frozen") and recipe == "paper" else recipe  # no paper has a frozen backbone
+def side_of_sources(flags: Flags, dataset: Dataset) -> int:
+    return dataset.side_of(dataset.sources_of(Options(target=flags["target"], sources=flags["sources"])))
 
 
-def backbone_of(method: type[Algorithm], flags: Flags, benchmark: Benchmark, side: int) -> str:
+def spelled_flags(flags: Flags, dataset: Dataset) -> Flags:
+    """Those that the method uses, with the domains spelled as the dataset spells them."""
+    used = ["method", *find_method(flags["method"]).option_names()]
+    return {name: value for name, value in flags.items() if name in used} | choose_domains(dataset, flags)
+
+
+def effective_flags(flags: Flags, dataset: Dataset) -> Flags:
+    """Drops each flag that can change nothing, with a note."""
+    given = flags
+    flags = spelled_flags(given, dataset)
+    unused = [flag(name) for name in given if name not in flags]
+    if unused:
+        note_once(f"note: {flags['method']} does not use {', '.join(unused)}")
+    options = on_preset(flags, dataset.benchmark, side_of_sources(flags, dataset))
+    for name, reason in without_effect(flags, options, dataset).items():
+        if name in flags:
+            note_once(f"note: {flag(name)} has no effect, because {reason}")
+            del flags[name]
+    return flags
+
+
+def recipe_of(flags: Flags, benchmark: Benchmark) -> str:
+    usual = find_method(flags["method"]).recipe_for_own_images if benchmark.is_own else "paper"
+    recipe = flags.get("recipe", usual)
+    if recipe == "paper" and flags.get("frozen"):  # no paper has a frozen backbone
+        return "strong"
+    return recipe
+
+
+def backbone_of(flags: Flags, benchmark: Benchmark, side: int) -> str:
     if "backbone" in flags:
         return flags["backbone"]
-    if recipe_of(method, flags, benchmark) == "paper" or "features" in benchmark.traits:
-        return method.papers_backbone(benchmark, side <= SMALL_SIDE)
-    wants_pretrained = flags.get("frozen") or flags.get("anchored")
-    if side <= SMALL_SIDE and "photos" not in benchmark.traits and not wants_pretrained:
-        return "modern_cnn"
+    if recipe_of(flags, benchmark) == "paper" or "features" in benchmark.traits:
+        return find_method(flags["method"]).papers_backbone(benchmark, side <= SMALL_SIDE)
     if flags.get("anchored"):
         return IMAGE_TEXT
-    # Other weights than its own cannot be DINOv2's, unless the user says so.
-    return DINOV2_SMALL if flags.get("weights", "pretrained") == "pretrained" else "resnet18"
+    if are_small(benchmark, side) and not flags.get("frozen"):
+        return "modern_cnn"
+    if flags.get("weights", "pretrained") == "pretrained":
+        return DINOV2_SMALL
+    return "resnet18"  # what `imagenet`, or a file of weights, most likely means
+
+
+def are_small(benchmark: Benchmark, side: int) -> bool:
+    return side <= SMALL_SIDE and "photos" not in benchmark.traits
 
 
 def image_size_of(backbone: Backbone, benchmark: Benchmark, side: int) -> int:
-    if "own_size" in benchmark.traits and not backbone.load:
+    if "own_size" in benchmark.traits and not backbone.is_pretrained:
         return side
-    is_small = side <= SMALL_SIDE and "photos" not in benchmark.traits
-    return backbone.size_for_small_images if is_small else backbone.image_size
+    return backbone.size_for_small_images if are_small(benchmark, side) else backbone.image_size
 
 
 def traits_of(backbone: Backbone, benchmark: Benchmark, flags: Flags) -> set[str]:
     """What a table of presets can ask for."""
     applies = {
-        "small": not backbone.load,
+        backbone.name: True,
+        benchmark.name: not benchmark.is_own,
+        "small": not backbone.is_pretrained,
         "untrained": flags.get("weights", backbone.weights) == "none",
         "frozen": flags.get("frozen"),
         "anchored": flags.get("anchored"),
     }
-    names = {backbone.name} if benchmark.is_own else {backbone.name, benchmark.name}
-    return names | {*benchmark.traits} | {trait for trait in applies if applies[trait]}
+    return {*benchmark.traits, *(trait for trait in applies if applies[trait])}
 
 
-def resolve(
-    method: type[Algorithm], flags: Flags, benchmark: Benchmark, side: int, find_backbone: FindBackbone
-) -> Options:
-    """The preset, then `flags`. `side` is the typical size of a source image, in pixels."""
-    used = ["method", *method.option_names()]
-    if idle := [name for name in flags if name not in used]:
-        note(f"note: {method.name} does not use {', '.join(map(flag, idle))}")
-    flags = {name: tuple(value) if isinstance(value, list) else value for name, value in flags.items() if name in used}
-    recipe, backbone = recipe_of(method, flags, benchmark), find_backbone(backbone_of(method, flags, benchmark, side))
-    if flags.get("weights") == "pretrained" and backbone.load:
-        flags["weights"] = backbone.weights
+def on_preset(flags: Flags, benchmark: Benchmark, side: int) -> Options:
+    """The preset, overridden by the flags. `side` is the typical size of a source image, in pixels."""
+    method = find_method(flags["method"])
+    recipe = recipe_of(flags, benchmark)
+    backbone = find_backbone(backbone_of(flags, benchmark, side))
+    if flags.get("weights") == "pretrained" and backbone.is_pretrained:
+        flags = flags | {"weights": backbone.weights}
     traits = traits_of(backbone, benchmark, flags)
     table = method.presets if recipe == "paper" else STRONG_PRESETS
     preset = next(options for needed, options in table if needed <= traits)
@@ -92,7 +126,7 @@ def resolve(
         recipe=recipe,
         backbone=backbone.name,
         weights="none" if preset.weights == "none" else backbone.weights,
-        augment=preset.augment and bool(backbone.load) and side > SMALL_SIDE,  # flips would destroy small glyphs
+        augment=preset.augment and backbone.is_pretrained and side > SMALL_SIDE,  # flips would destroy small glyphs
         backbone_lr_ratio=backbone.lr_ratio if preset is FINE_TUNED else 1.0,
         image_size=image_size_of(backbone, benchmark, side),
         val_fraction=benchmark.val_fraction,
@@ -102,18 +136,15 @@ def resolve(
     if "epochs" in flags or "steps" in flags:
         preset = replace(preset, epochs=None, steps=None)
     preset = method.adapt(preset, traits, flags)
-    settings: Flags = {name: getattr(preset, name) for name in used} | flags
-    options = replace(Options(**settings), recipe=recipe)
-    check_combination(options, backbone, "features" in traits)
-    return options
+    defaults = method.defaults()
+    from_preset = {name: getattr(preset, name) for name in method.option_names() if name not in defaults.own}
+    return with_flags(defaults, from_preset | flags | {"recipe": recipe})
 
 
-def without_effect(flags: Flags, options: Options, dataset: Dataset, sources: list[str], backbone: Backbone) -> Flags:
-    """Those of the flags that can change nothing in this run, each with the reason."""
+def without_effect(flags: Flags, options: Options, dataset: Dataset) -> dict[str, str]:
+    """Options that can change nothing in this run, each with the reason."""
     reasons = {}
-    split_by_seed = [*sources, options.target] if dataset.benchmark.tests_on_val else sources
-    domains = [dataset.domains[name].sample(options.max_images) for name in split_by_seed if name in dataset.domains]
-    if "val_fraction" in flags and all("val" in given_parts(dataset.benchmark, domain) for domain in domains):
+    if "val_fraction" in flags and has_own_validation(dataset, options):
         reasons["val_fraction"] = f"{dataset.name} has its own validation sets"
     if not dataset.has_files:
         reasons |= dict.fromkeys(("interpolation", "pad"), f"{dataset.name} is not read from image files")
@@ -124,36 +155,51 @@ def without_effect(flags: Flags, options: Options, dataset: Dataset, sources: li
     if options.frozen:
         reasons |= dict.fromkeys(("freeze_bn", "backbone_lr_ratio"), "the backbone is frozen")
     elif "freeze_bn" in flags or "backbone_lr_ratio" in flags:
+        backbone = find_backbone(options.backbone)
+        side = max(options.image_size, backbone.min_size)
         with torch.device("meta"):
-            layers = backbone.build((3, options.image_size, options.image_size))[0]
+            layers, _ = backbone.build((3, side, side))
         if not any(isinstance(layer, torch.nn.BatchNorm2d) for layer in layers.modules()):
             reasons["freeze_bn"] = f"{backbone.name} has no BatchNorm"
         if not list(layers.parameters()):
             reasons["backbone_lr_ratio"] = f"{backbone.name} has no layers below its hidden ones"
-    return {name: reason for name, reason in reasons.items() if name in flags}
+    return reasons
 
 
-def check_combination(options: Options, backbone: Backbone, on_features: bool) -> None:
+def has_own_validation(dataset: Dataset, options: Options) -> bool:
+    names = dataset.sources_of(options)
+    if dataset.benchmark.tests_on_val and options.target in dataset.domains:
+        names.append(options.target)
+    domains = (dataset.domains[name].sample(options.max_images) for name in names)
+    return all("val" in given_parts(dataset.benchmark, domain) for domain in domains)
+
+
+def refuse_impossible(options: Options, benchmark: Benchmark) -> None:
+    backbone = find_backbone(options.backbone)
+    on_features = "features" in benchmark.traits
+    augmentations = [flag(name) for name in AUGMENTATIONS if getattr(options, name)]
     if options.epochs and options.steps:
         raise UserError("give --epochs or --steps, not both")
+    if options.trials and not options.search:
+        raise UserError("--trials is the size of a search: add --search")
     if options.image_size < backbone.min_size:
         raise UserError(f"--backbone {options.backbone} needs an --image-size of at least {backbone.min_size}")
     if options.backbone.startswith("resnet") and options.batch_size == 1 and options.image_size <= 32:
         raise UserError("BatchNorm needs more than one value per channel: raise --batch-size or --image-size")
-    augmenting = any(getattr(options, name) for name in AUGMENTATIONS)
-    if on_features and (options.backbone != "mlp" or augmenting):
+    if on_features and (options.backbone != "mlp" or augmentations):
         raise UserError(f"{options.dataset} holds features, not images: use --backbone mlp, with no augmentation")
-    if not backbone.load and options.weights != "none":
+    if not backbone.is_pretrained and options.weights != "none":
         raise UserError(f"--weights is for pretrained backbones; --backbone {options.backbone} trains from scratch")
     if backbone.weights == "pretrained" and options.weights == "imagenet":
         raise UserError("a timm model's name says which weights it has: give --weights pretrained, or leave it out")
     if (options.frozen or options.head_steps) and options.weights == "none":
         raise UserError("--frozen and --head-steps keep the backbone as it starts, so they need a pretrained one")
-    if options.frozen and (
-        unusable := [flag(name) for name in (*AUGMENTATIONS, "head_steps") if getattr(options, name)]
-    ):
-        raise UserError(f"--frozen computes each image's features once, so it cannot have {', '.join(unusable)}")
-    if options.anchored and (not backbone.describe or options.weights == "none"):
+    if options.frozen and (augmentations or options.head_steps):
+        unusable = ", ".join(augmentations) or "--head-steps"
+        raise UserError(f"--frozen computes each image's features once, so it cannot have {unusable}")
+    if options.anchored and (not backbone.text_embeddings or options.weights == "none"):
         raise UserError("--anchored needs a pretrained image-text model: add --backbone siglip2")
     if options.feature_dropout and not (options.frozen or on_features):
         raise UserError("--feature-dropout is for features that are computed once: add --frozen")
+    if options.precision == "int8" and not options.frozen:
+        raise UserError("--precision int8 is for a frozen backbone: add --frozen, or leave it out")

@@ -10,7 +10,9 @@ from helpers import NEURAL_METHODS, write_folder
 from hypothesis import settings
 
 import experiment
-import models
+from domaingen.errors import already_noted
+from domaingen.networks.backbones import BACKBONES
+from domaingen.networks.network import shared_backbone
 
 settings.register_profile("seeded", derandomize=True, max_examples=25, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -27,6 +29,11 @@ def isolated(tmp_path_factory):
     torch.set_num_threads(min(2, torch.get_num_threads()))
     os.environ["OMP_NUM_THREADS"] = str(torch.get_num_threads())
     return home
+
+
+@pytest.fixture(autouse=True)
+def nothing_noted():
+    already_noted.clear()
 
 
 @pytest.fixture(scope="session")
@@ -52,7 +59,7 @@ def train(tmp_path, isolated):
             usual |= {"recipe": "paper", "batch_size": 8, "precision": "fp32"} | (
                 {} if "epochs" in flags else {"steps": 6}
             )
-        return experiment.train(usual | flags)
+        return experiment.run_command(usual | flags)
 
     return run
 
@@ -61,17 +68,19 @@ def train(tmp_path, isolated):
 def image_text(monkeypatch):
     """In place of SigLIP 2: its features are the mean colour, and it knows the names of three colours."""
 
-    def describe(names, *_):
+    def embed(names, *_):
         return torch.tensor([[float(name == colour) for colour in ("red", "green", "blue")] for name in names])
 
     def build(shape):
         return torch.nn.Sequential(torch.nn.Conv2d(3, 3, 1), torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten()), 3
 
-    def load(network, weights):
-        network.backbone[0].load_state_dict({"weight": torch.eye(3).view(3, 3, 1, 1), "bias": torch.zeros(3)})
+    def load(backbone, shape, weights):
+        layers, width = build(shape)
+        layers[0].load_state_dict({"weight": torch.eye(3).view(3, 3, 1, 1), "bias": torch.zeros(3)})
+        return layers, width
 
     small = {"image_size": 8, "size_for_small_images": 8}
-    stand_in = replace(models.BACKBONES["siglip2"], build=build, load=load, describe=describe, **small)
-    monkeypatch.setitem(models.BACKBONES, "siglip2", stand_in)
+    stand_in = replace(BACKBONES["siglip2"], build=build, load=load, text_embeddings=embed, **small)
+    monkeypatch.setitem(BACKBONES, "siglip2", stand_in)
     yield
-    models.pretrained.cache_clear()
+    shared_backbone.cache_clear()

@@ -1,6 +1,7 @@
 import csv
 import subprocess
 import sys
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -11,13 +12,12 @@ from sklearn.datasets import load_digits
 
 import train_baselines as train_baselines  # defines the last of the methods
 from datasets import BENCHMARKS, OWN, ROTATED, open_dataset
-from domaingen.algorithm import METHODS
 from domaingen.data.batches import Batch
 from domaingen.data.splits import Split
-from domaingen.method import Method, Problem
+from domaingen.method import METHODS, Method
+from domaingen.networks.network import Problem
 from domaingen.networks.saving import read_checkpoint
-from domaingen.presets import resolve
-from models import find_backbone
+from domaingen.presets import on_preset, refuse_impossible
 
 NEURAL_METHODS = [name for name, method in METHODS.items() if issubclass(method, Method)]
 ROOT = Path(__file__).parents[1]
@@ -64,7 +64,11 @@ def same_weights(a, b, name="best.pt"):
 def resolved(method, dataset, side, **flags):
     benchmark = ROTATED if dataset.startswith("rotated:") else BENCHMARKS.get(dataset, OWN)
     flags = {"method": method, "dataset": dataset, "target": "t", **flags}
-    return resolve(METHODS[method], flags, benchmark, side, find_backbone)
+    options = on_preset(
+        {name: flags[name] for name in flags if name in ("method", *METHODS[method].option_names())}, benchmark, side
+    )
+    refuse_impossible(options, benchmark)
+    return options
 
 
 def options_for(method, dataset="folder", side=32, **flags):
@@ -73,7 +77,7 @@ def options_for(method, dataset="folder", side=32, **flags):
 
 
 def build_method(options, problem):
-    return METHODS[options.method](options, problem)
+    return METHODS[options.method](replace(options, weights="none"), problem)
 
 
 def splits(sizes=(5, 9, 7)):

@@ -9,8 +9,7 @@ import torch
 from helpers import RandomSources, assert_same_parameters, descend, float64_method, negative_log_likelihood, resolved
 from torch.nn.functional import one_hot
 
-from domaingen.algorithm import METHODS
-from domaingen.runs import settings_of
+from domaingen.method import METHODS, settings_of
 from report import report
 from train_er import DeepAll
 

@@ -30,7 +30,7 @@ PACS = ("art_painting", "cartoon", "photo", "sketch")
 
 
 def sizes(run):
-    return [run.result()[key] for key in ("n_train", "n_val", "n_test")]
+    return [run.result[key] for key in ("n_train", "n_val", "n_test")]
 
 
 def test_the_demo_domains_look_different_and_are_fixed():
@@ -65,7 +65,7 @@ def test_vlcs_uses_the_copys_own_thirty_percent(train, tmp_path):
 def test_vlcs_without_a_split_gets_seventy_thirty(train, tmp_path):
     write_folder(tmp_path / "data/VLCS", ("Caltech101", "LabelMe", "SUN09", "VOC2007"))
     run = train("vlcs", "mlp", target="pascal")
-    assert (sizes(run), run.result()["sources"]) == ([63, 27, 9], ["caltech", "labelme", "sun"])
+    assert (sizes(run), run.result["sources"]) == ([63, 27, 9], ["caltech", "labelme", "sun"])
 
 
 def test_vlcs_decaf(train, tmp_path):
@@ -77,7 +77,7 @@ def test_vlcs_decaf(train, tmp_path):
         features = rng.random((50, 4096)) + 20 * (np.arange(4096) % 5 + 1 == labels[:, None])
         savemat(root / f"{name}.mat", {"data": np.column_stack([features, labels])})
     run = train("vlcs_decaf", target="VOC2007", steps=25)
-    assert (sizes(run), run.result()["classes"], run.result()["test_acc"]) == ([105, 45, 15], list("12345"), 100)
+    assert (sizes(run), run.result["classes"], run.result["test_acc"]) == ([105, 45, 15], list("12345"), 100)
     (root / "SUN09.mat").write_text("<html>")
     with pytest.raises(UserError, match=r"SUN09\.mat"):
         train("vlcs_decaf", target="sun")
@@ -94,7 +94,7 @@ def write_mnist(raw):
 def test_rotated_mnist_turns_one_set_of_images(train, tmp_path):
     write_mnist(tmp_path / "data/MNIST/raw")
     run = train("rotated_mnist", target="75", steps=2)
-    task, result = run.task, run.result()
+    task, result = run.task, run.result
     assert (sizes(run), result["val_acc"], run.options.image_size) == ([5000, 0, 1000], None, 28)
     assert np.bincount(task.test.labels).tolist() == [100] * 10
     assert np.array_equal(task.test.pixels, rotate(task.sources.train[0].pixels, 75))
@@ -104,7 +104,7 @@ def test_rotated_mnist_turns_one_set_of_images(train, tmp_path):
 
     held_out = train("rotated_mnist", target="M0", steps=1, val_fraction=0.1, seed=1)
     assert len({tuple(split.rows) for split in held_out.task.sources.val}) == 1  # by base image
-    assert held_out.result()["data_hash"] == result["data_hash"]
+    assert held_out.result["data_hash"] == result["data_hash"]
 
 
 def test_rotation_is_clockwise():
@@ -127,7 +127,7 @@ def test_rotated_cifar10(train, tmp_path, monkeypatch):
     monkeypatch.setitem(cifar.meta, "md5", write("batches.meta", {"label_names": ["cat", "dog"]})[1])
     monkeypatch.setattr(datasets, "CIFAR_PER_CLASS", 4)
     run = train("rotated_cifar10", target="15", backbone="cnn", image_size=40)  # enlarged on the device
-    assert (sizes(run), run.result()["classes"], run.task.test.pixels.shape[1:]) == (
+    assert (sizes(run), run.result["classes"], run.task.test.pixels.shape[1:]) == (
         [40, 0, 8],
         ["cat", "dog"],
         (3, 32, 32),
@@ -136,7 +136,7 @@ def test_rotated_cifar10(train, tmp_path, monkeypatch):
 
 def test_any_class_folders_can_be_rotated(train, clean):
     run = train(f"rotated:{clean / 'pen'}", target="30")
-    assert (run.result()["dataset"], sizes(run)) == ("rotated_pen", [150, 0, 30])
+    assert (run.result["dataset"], sizes(run)) == ("rotated_pen", [150, 0, 30])
 
 
 class Handler(SimpleHTTPRequestHandler):

@@ -17,7 +17,7 @@ from torch import nn
 
 from domaingen.data.batches import Batch
 from domaingen.errors import UserError
-from domaingen.method import Problem
+from domaingen.networks.network import Problem
 from domaingen.networks.saving import read_checkpoint
 from train_disent import swap
 
@@ -133,7 +133,7 @@ def test_er_terms_are_the_same_on_pooled_and_ordered_batches():
         heads.arrange(shuffled.x.repeat(1, 11)[:, :128], shuffled, True),
         strict=True,
     ):
-        torch.testing.assert_close(*(heads.entropy_loss(0, part, 1) for part in (ordered, pooled)))
+        torch.testing.assert_close(*(heads.entropy_loss(heads.rivals[0], part, 1) for part in (ordered, pooled)))
 
 
 @pytest.mark.parametrize("constraint", ["adv", "er"])
@@ -167,7 +167,7 @@ def test_other_backbones_with_the_er_constraint(train, clean, backbone, method):
 
 
 def test_probes_find_the_class_and_the_domain_where_they_were_trained_in(train):
-    probes = train("demo", "disent_final", target="ink", epochs=12, batch_size=64, alpha=1.0).result()["probes"]
+    probes = train("demo", "disent_final", target="ink", epochs=12, batch_size=64, alpha=1.0).result["probes"]
     assert set(probes) == {f"{a}_from_{b}" for a in ("class", "domain") for b in ("invariant", "specific")}
     assert probes["class_from_invariant"] > 70
     assert probes["domain_from_specific"] > 95

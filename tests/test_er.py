@@ -16,8 +16,8 @@ from helpers import (
 from torch import nn
 
 from domaingen.errors import UserError
-from domaingen.method import Problem
 from domaingen.networks.layers import StackedLinear
+from domaingen.networks.network import Problem
 from models import ARCHITECTURES, Architecture, Head
 
 K, SIZES, AUX = 3, (30, 50, 20), 0.1
@@ -185,10 +185,10 @@ def test_architectures_are_the_papers(dataset, backbone, shape, features, task, 
     assert widths(heads.experts) == widths(heads.rivals) == per_domain
 
 
-def test_the_domain_losses_need_two_sources():
+def test_the_domain_losses_need_two_sources(train, clean):
     with pytest.raises(UserError, match="two sources"):
-        float64_method("er", domain_sizes=(30,))
-    assert "loss_cls" in float64_method("deepall", domain_sizes=(30,)).update(RandomSources(domains=1))
+        train(clean, "er", sources=["pen"])
+    assert train(clean, "deepall", sources=["pen"]).result["sources"] == ["pen"]
 
 
 @pytest.mark.parametrize("schedule", ["joint", "alg1"])
@@ -198,11 +198,11 @@ def test_every_backbone_takes_steps(train, clean, monkeypatch, backbone, schedul
     monkeypatch.setitem(ARCHITECTURES, "alexnet", Architecture((), thin, thin, thin))
     size = 64 if backbone == "alexnet" else 32
     run = train(clean, backbone=backbone, schedule=schedule, weights="none", steps=2, batch_size=3, image_size=size)
-    assert run.result()["selected_step"] == 2
+    assert run.result["selected_step"] == 2
     assert "loss_cel_cross" in (run.folder / "metrics.csv").read_text()
 
 
 @pytest.mark.parametrize("schedule", ["joint", "alg1"])
 def test_it_learns(train, schedule):
-    result = train("demo", target="ink", schedule=schedule, steps=100, batch_size=16).result()
+    result = train("demo", target="ink", schedule=schedule, steps=100, batch_size=16).result
     assert result["val_acc"] > 80

@@ -6,11 +6,10 @@ import pytest
 import torch
 from helpers import NEURAL_METHODS, build_method, options_for, same_weights, splits
 
-from domaingen.data.batches import Sampler
-from domaingen.data.style import Restyled
-from domaingen.fast.graphs import GraphedUpdate, fastest_update
-from domaingen.method import Problem
-from domaingen.networks.timm_models import DINOV2_SMALL
+from domaingen.data.batches import Restyled, Sampler
+from domaingen.fast.gpu import GraphedUpdate, fastest_update
+from domaingen.networks.backbones import DINOV2_SMALL
+from domaingen.networks.network import Problem
 from predict import Predictor
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")

@@ -11,8 +11,8 @@ from domaingen import hardware
 from domaingen.engine import Trainer
 from domaingen.errors import UserError, explain
 from domaingen.fast.int8 import Int8Linear, has_int8
-from domaingen.pacing import Clock
-from models import BACKBONES
+from domaingen.logs import Clock
+from domaingen.networks.backbones import BACKBONES
 
 
 @pytest.mark.parametrize(("card", "fits"), [((7, 0), False), ((6, 1), False), ((8, 9), True), ((13, 0), True)])

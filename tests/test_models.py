@@ -14,8 +14,9 @@ from domaingen.networks.saving import read_checkpoint
 from models import IMAGENET_MEAN, IMAGENET_STD, Classifier, Head, Spec
 
 
-def classifier(backbone, size=32, **extra):
-    return Classifier(Spec(("a", "b"), (3, size, size), size, IMAGENET_MEAN, IMAGENET_STD, backbone, **extra))
+def classifier(backbone, size=32, weights="none", **extra):
+    spec = Spec(("a", "b"), (3, size, size), size, IMAGENET_MEAN, IMAGENET_STD, backbone, **extra)
+    return Classifier(spec, str(weights))
 
 
 def outputs_and_gradients(module, x):
@@ -77,8 +78,7 @@ def test_weights_from_a_file_give_torchvisions_features(resnet, tmp_path, name):
     if name == "wrapped.pt":
         state = {"state_dict": {f"module.{key}": value for key, value in state.items()}}
     (save_file if path.suffix == ".safetensors" else torch.save)(state, path)
-    network, pixels = classifier("resnet18").eval(), torch.randint(256, (2, 3, 32, 32), dtype=torch.uint8)
-    network.kind.load(network, str(path))
+    network, pixels = classifier("resnet18", weights=path).eval(), torch.randint(256, (2, 3, 32, 32), dtype=torch.uint8)
     normalized = torchvision.transforms.functional.normalize(pixels / 255, [0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
     torch.testing.assert_close(resnet.fc(network.features(pixels)), resnet(normalized), rtol=1e-4, atol=1e-4)
 
@@ -86,8 +86,7 @@ def test_weights_from_a_file_give_torchvisions_features(resnet, tmp_path, name):
 def test_alexnets_fc6_and_fc7_are_loaded_into_the_classifier(tmp_path):
     stock = torchvision.models.alexnet().eval()
     torch.save(stock.state_dict(), tmp_path / "alexnet.pth")
-    network = classifier("alexnet", 224, head=Head((4096, 4096), (0, 1))).eval()
-    network.kind.load(network, str(tmp_path / "alexnet.pth"))
+    network = classifier("alexnet", 224, tmp_path / "alexnet.pth", head=Head((4096, 4096), (0, 1))).eval()
     x = torch.randn(1, 3, 224, 224)
     torch.testing.assert_close(stock.classifier[-1](network.head[:-1](network.backbone(x))), stock(x))
 

@@ -8,11 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from domaingen.__main__ import COMMANDS as COMMANDS
-from domaingen.algorithm import METHODS
 from domaingen.cli import command_line, parse_flags
 from domaingen.errors import UserError
+from domaingen.method import METHODS, settings_of
 from domaingen.options import ABOUT, flag
-from domaingen.runs import folder_name, settings_of
+from domaingen.runs import folder_name
 
 RESNET = dict(optimizer="sgd", lr=1e-3, aux_lr_ratio=0.1, weight_decay=5e-4, batch_size=64, epochs=100, warmup=0.1)
 RESNET |= dict(decay_at=[0.6], augment=True, weights="imagenet", image_size=224, a1=0.1, a2=0.001, a3=0.05)
@@ -71,8 +71,8 @@ def test_flags_beat_the_preset():
     assert (options.steps, options.epochs, options.a1, options.a2) == (5, None, 0.5, 0.001)
 
 
-def test_a_flag_that_the_method_does_not_use_is_noted_and_changes_nothing(capsys):
-    assert options_for("deepall", a1=0.5) == options_for("deepall")
+def test_a_flag_that_the_method_does_not_use_is_noted_and_changes_nothing(train, clean, capsys):
+    assert train(clean, "deepall", a1=0.5).folder == train(clean, "deepall").folder
     assert "deepall does not use --a1" in capsys.readouterr().err
 
 
@@ -153,7 +153,7 @@ def test_a_flag_that_can_change_nothing_gets_a_note_and_is_not_recorded(train, t
     usual = {"dataset": write_folder(tmp_path / "digits", splits=("train", "val")), "steps": 1}
     run = train(**usual | flag)
     assert reason in capsys.readouterr().err
-    assert run.result()["config"][name] != flag[name]
+    assert run.result["config"][name] != flag[name]
     assert train(**usual | {other: flag[other] for other in others}).folder == run.folder
 
 
@@ -162,4 +162,4 @@ def test_fine_tuning_decays_as_its_record_says(train, clean, flags, rates):
     run = train(clean, "disent_finetune", epochs=4, **flags)
     logged = [float(row["lr"]) for row in read_csv(run.folder / "metrics.csv")]
     assert logged == pytest.approx([1e-3 / 10**tenfolds for tenfolds in rates])
-    assert len(run.result()["config"]["finetune_decay_at"]) == rates[-1]
+    assert len(run.result["config"]["finetune_decay_at"]) == rates[-1]

@@ -22,7 +22,7 @@ from predict import Predictor
 @pytest.mark.parametrize("method", NEURAL_METHODS)
 def test_it_reproduces_the_test_accuracy_from_the_checkpoint_alone(train, folder, tmp_path, method):
     run = train(folder, method, steps=12, image_size=20)
-    expected, predictor = run.result()["test_acc"], Predictor(shutil.copy(run.folder / "best.pt", tmp_path), "cpu")
+    expected, predictor = run.result["test_acc"], Predictor(shutil.copy(run.folder / "best.pt", tmp_path), "cpu")
     logits = infer(predictor.network, Pool([run.task.test], torch.device("cpu")))
     target = (folder / "post").rename(tmp_path / "new")
     for gone in (folder, run.folder):
@@ -112,7 +112,7 @@ def test_two_models_are_an_error_before_any_output(train, clean):
 def test_scores_are_those_of_the_run(train, folder):
     run = train(folder, steps=20)
     done = run_script("predict.py", run.folder, folder / "post", "--scores")
-    ((row,), result) = list(csv.DictReader(io.StringIO(done.stdout))), run.result()
+    ((row,), result) = list(csv.DictReader(io.StringIO(done.stdout))), run.result
     for name in ("n_test", "test_acc", "test_balanced_acc", "test_ece"):
         assert float(row[name]) == pytest.approx(result[name], abs=2e-4)
     assert {name: float(row[f"recall_{name}"]) for name in result["classes"]} == result["test_recall"]

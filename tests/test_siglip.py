@@ -15,6 +15,7 @@ import models
 from checkpoints import load_network
 from domaingen.errors import UserError
 from domaingen.networks import siglip
+from domaingen.networks.network import shared_backbone
 
 NAMES = ["किताब", "कुत्ता", "กุ้ง", "กั้ง", "Late_Blight", "x-ray", "café", "七", "long " * 40]
 CHARACTERS = sorted(set("".join(NAMES + list(siglip.PROMPTS)).lower()))
@@ -52,7 +53,7 @@ def small(tmp_path, monkeypatch):
     save_file(model.state_dict(), tmp_path / siglip.WEIGHTS)
     write_vocabulary(tmp_path / siglip.TOKENIZER)
     yield model, str(tmp_path / siglip.WEIGHTS)
-    models.pretrained.cache_clear()
+    shared_backbone.cache_clear()
 
 
 @torch.no_grad()
@@ -66,7 +67,7 @@ def test_names_in_any_script_reach_the_text_tower_as_open_clip_passes_them(small
 
     expected = normalize(torch.stack(list(map(embedding, NAMES))))
     for _ in ("computed", "cached"):
-        torch.testing.assert_close(siglip.describe_classes(NAMES, weights, tmp_path), expected)
+        torch.testing.assert_close(siglip.embed_class_names(NAMES, weights, tmp_path), expected)
     assert len(expected.unique(dim=0)) == len(NAMES)
 
 
@@ -81,8 +82,8 @@ def test_a_missing_vocabulary_and_foreign_weights_are_named(small, tmp_path):
     _, weights = small
     (tmp_path / siglip.TOKENIZER).unlink()
     with pytest.raises(UserError, match=r"needs .*tokenizer\.json"):
-        siglip.describe_classes(NAMES, weights, tmp_path)
+        siglip.embed_class_names(NAMES, weights, tmp_path)
     save_file({"other": torch.zeros(1)}, weights)
     spec = models.Spec(("a", "b"), (3, 32, 32), 32, (0,), (1,), "cnn")
     with pytest.raises(UserError, match="is not small-siglip's"):
-        models.Classifier(replace(spec, backbone="siglip2")).load_pretrained(weights)
+        models.Classifier(replace(spec, backbone="siglip2"), weights)

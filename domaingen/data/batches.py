@@ -1,16 +1,18 @@
 """Splits to batches on the training device."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from math import ceil, prod
 from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import dropout
 
-from domaingen.data.augment import augment, choose
+from domaingen.data.augment import augment, choose, restyle
 from domaingen.data.splits import Split, equal_class_weights
-from domaingen.hardware import upload
+from domaingen.hardware import free_memory, upload
 from domaingen.options import Options
 
 RESIDENT_SHARE = 0.25  # of a GPU's free memory; a larger set stays in its memory-mapped cache
@@ -43,7 +45,7 @@ class Pool:
         self.shape, self.dtype = splits[0].pixels.shape[1:], splits[0].pixels.dtype
         self.resident: Tensor | None = None
         size = len(self) * prod(self.shape) * self.dtype.itemsize
-        if device.type == "cuda" and 0 < size < RESIDENT_SHARE * torch.cuda.mem_get_info(device)[0]:
+        if device.type == "cuda" and 0 < size < RESIDENT_SHARE * free_memory(device):
             self.move_to_device()
 
     def __len__(self) -> int:
@@ -142,3 +144,22 @@ class Sampler:
     def positions(self, positions: list[int]) -> None:
         for shuffle, position in zip(self.shuffles, positions, strict=True):
             shuffle.position = position
+
+
+@dataclass(frozen=True)
+class Restyled:
+    """`Sources` whose images are restyled, or whose precomputed features are partly dropped."""
+
+    sources: Sources
+    options: Options
+
+    def from_each(self, domains: Iterable[int]) -> Batch:
+        return self.apply(self.sources.from_each(domains))
+
+    def pooled(self) -> Batch:
+        return self.apply(self.sources.pooled())
+
+    def apply(self, batch: Batch) -> Batch:
+        if batch.x.ndim == 4:
+            return batch._replace(x=restyle(batch.x, self.options))
+        return batch._replace(x=dropout(batch.x, self.options.feature_dropout))

@@ -93,9 +93,10 @@ class Dataset:
     domains: dict[str, Domain]
     side: int | None = None  # where all images are known to have one size
     origin: str = ""  # hash of what a seeded dataset was drawn from
-    seed: int = 0  # that it was opened with
     grouped_by: str = ""  # what its groups come from, if it has any
-    memo: dict[Any, Any] = field(default_factory=dict)  # the runs of a sweep share what they have loaded
+    # The runs of one command share what they have found out about it, and the last few tasks that they have loaded.
+    facts: dict[Any, Any] = field(default_factory=dict)
+    tasks: dict[Any, Any] = field(default_factory=dict)
 
     @property
     def shared_images(self) -> bool:
@@ -126,8 +127,15 @@ class Dataset:
         }
         return replace(self, domains=domains, grouped_by=f"{origin} per domain")
 
+    def sources_of(self, options: Options) -> list[str]:
+        return list(options.sources) or [name for name in self.domains if name != options.target]
+
     def side_of(self, names: Sequence[str]) -> int:
-        return self.side or typical_side(self.paths_of(names))
+        """The typical size of these domains' images, in pixels."""
+        key = ("side", *names)
+        if key not in self.facts:
+            self.facts[key] = self.side or typical_side(self.paths_of(names))
+        return self.facts[key]
 
     def paths_of(self, names: Sequence[str]) -> list[str]:
         return [path for name in names for path in self.domains[name].paths]

@@ -47,6 +47,10 @@ def count(splits: Iterable[Split]) -> int:
     return sum(map(len, splits))
 
 
+def labels_of(splits: Iterable[Split]) -> np.ndarray:
+    return np.concatenate([split.labels for split in splits])
+
+
 def given_parts(benchmark: Benchmark, domain: Domain, skipped: Iterable[int] = ()) -> np.ndarray:
     """For each row: train, val, test, fresh or skipped, as far as the data says."""
     parts = np.array([split or "train" for split in domain.splits], dtype="U8")

@@ -47,8 +47,8 @@ class Task:
     guards: str  # a hash of the splits, where guarding against leaks has changed them
 
 
-def choose_domains(dataset: Dataset, flags: Flags) -> tuple[str, list[str]]:
-    """The target and the sources, as the dataset spells them."""
+def choose_domains(dataset: Dataset, flags: Flags) -> Flags:
+    """The target and the sources, as the dataset spells them. No sources stands for all the other domains."""
     target = flags["target"]
     if fold(target) == NO_TARGET and NO_TARGET in map(fold, dataset.domains):
         raise UserError(f"--target {target} trains on every domain, so rename the domain that has this name")
@@ -66,7 +66,8 @@ def choose_domains(dataset: Dataset, flags: Flags) -> tuple[str, list[str]]:
             f"(two sources for the domain losses), and it has too few folder levels or columns for that. "
             f"Expected {LAYOUT}, or a table with a domain column."
         )
-    return target, sources
+    are_all_others = len(sources) + (target != NO_TARGET) == len(dataset.domains)
+    return {"target": target, "sources": () if are_all_others else tuple(sources)}
 
 
 def class_namer(domains: Sequence[Domain]) -> Callable[[str], str]:
@@ -188,7 +189,8 @@ def _guarded_parts(
     return parts, left_out
 
 
-def load_task(dataset: Dataset, options: Options, sources: Sequence[str]) -> Task:
+def load_task(dataset: Dataset, options: Options) -> Task:
+    sources = dataset.sources_of(options)
     key = (
         options.target,
         *sources,
@@ -197,11 +199,11 @@ def load_task(dataset: Dataset, options: Options, sources: Sequence[str]) -> Tas
         options.max_images,
         dataset.benchmark.reading(options),
     )
-    if key not in dataset.memo:
-        if len(dataset.memo) == REMEMBERED_TASKS:
-            del dataset.memo[next(iter(dataset.memo))]
-        dataset.memo[key] = _load_task(dataset, options, sources)
-    return dataset.memo[key]
+    if key not in dataset.tasks:
+        if len(dataset.tasks) == REMEMBERED_TASKS:
+            del dataset.tasks[next(iter(dataset.tasks))]
+        dataset.tasks[key] = _load_task(dataset, options, sources)
+    return dataset.tasks[key]
 
 
 def _load_task(dataset: Dataset, options: Options, sources: Sequence[str]) -> Task:

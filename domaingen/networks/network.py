@@ -1,10 +1,10 @@
-"""The record of a backbone, and what training and prediction ask of the classifier in models.py."""
+"""What training and prediction ask of the classifier in models.py."""
 
-from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from copy import deepcopy
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import pairwise
-from pathlib import Path
 from typing import Any, Self
 
 import torch
@@ -13,34 +13,23 @@ from torch.nn.functional import interpolate
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from domaingen.data.images import Reading
+from domaingen.data.viewing import PLAIN
 from domaingen.fast.int8 import use_int8
 from domaingen.hardware import image_layout
+from domaingen.networks.backbones import Backbone, Built, Shape, find_backbone
+from domaingen.storage import stamp
 
-Shape = tuple[int, ...]
 HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 @dataclass(frozen=True)
-class Backbone:
-    """The defaults are those of a small network that is trained from scratch."""
+class Problem:
+    """What a method and its network know of the sources when they are built."""
 
-    name: str
-    build: Callable[[Shape], tuple[nn.Module, int]]  # the module for inputs of this shape, and the width of its output
-    load: Callable[["Network", str], None] | None = None  # fills it from --weights
-    weights: str = "none"  # what --weights calls its own
-    mean: tuple[float, ...] = (127.5,)  # of pixels from 0 to 255
-    std: tuple[float, ...] = (127.5,)
-    image_size: int = 32
-    size_for_small_images: int = 32
-    min_size: int = 4
-    interpolation: str = "bilinear"
-    # Of an image-text model: an embedding for each class name, given --weights and the cache folder
-    describe: Callable[[Sequence[str], str, Path], Tensor] | None = None
-    gflop: float = 0.0  # for one image of `image_size`, where it is known
-    download: str = ""
-    lr_ratio: float = 0.15  # how gently the strong recipe fine-tunes it
-    plain_layers: bool = True  # timm's norms can hold an activation, or feed the next convolution
-    fits_a_graph: bool = True  # some timm models consult the host, which a CUDA graph cannot record
+    classes: tuple[str, ...]
+    input_shape: Shape
+    domain_sizes: tuple[int, ...]
+    viewer: int = PLAIN  # how the files were read: see data/viewing.py
 
 
 def resized(x: Tensor, size: int) -> Tensor:
@@ -50,33 +39,69 @@ def resized(x: Tensor, size: int) -> Tensor:
     return interpolate(x, size, mode="bilinear", antialias=x.shape[-1] > size)
 
 
-class Network(nn.Module):
-    """pixels -> backbone -> neck -> features -> head -> class logits. Pixels are (N, C, H, W), from 0 to 255."""
+def build_backbone(kind: Backbone, shape: Shape, weights: str) -> Built:
+    if kind.load and weights != "none":
+        return kind.load(kind, shape, weights)
+    return kind.build(shape)
 
-    spec: Any  # a dataclass that rebuilds it
-    backbone: nn.Module
-    backbone_dim: int
+
+@lru_cache(1)
+def shared_backbone(kind: Backbone, shape: Shape, weights: str, *file_version: object) -> Built:
+    """Nothing changes a frozen backbone, so all the runs of a process share one."""
+    with torch.random.fork_rng([]):  # a run draws the same numbers whether or not it is the first
+        return build_backbone(kind, shape, weights)
+
+
+class Network(nn.Module):
+    """pixels -> backbone -> neck -> features -> head -> class logits. Pixels are (N, C, H, W), from 0 to 255.
+
+    A frozen network trains on the backbone's cached output. Its backbone waits in `frozen`, on the host.
+    """
+
     neck: nn.Sequential
     head: nn.Sequential
     invariant_dim: int  # how many features come before DisEnt's domain-specific ones
+    feature_dim: int
     scale: Tensor
     shift: Tensor
 
-    def __init__(self, spec: Any, kind: Backbone, shares: "Network | None" = None) -> None:
-        """With `shares`, it uses that network's backbone and builds none."""
+    def __init__(self, spec: Any, weights: str = "none", frozen: bool = False) -> None:
         super().__init__()
-        self.spec, self.kind, self.precision, self.freeze_bn = spec, kind, "fp32", False
-        self.is_image, self.image_size = len(spec.input_shape) == 3, int(spec.image_size)
+        self.spec = spec  # the dataclass that rebuilds it
+        self.kind = find_backbone(spec.backbone)
+        self.precision = "fp32"
+        self.freeze_bn = False
+        self.recomputes_activations = False  # see fast/gpu.py
+        self.is_image = len(spec.input_shape) == 3
+        self.image_size = int(spec.image_size)
         shape = (spec.input_shape[0], spec.image_size, spec.image_size) if self.is_image else spec.input_shape
-        self.backbone, self.backbone_dim = (shares.backbone, shares.backbone_dim) if shares else kind.build(shape)
-        mean, std = (torch.tensor(values).view(-1, *[1] * (len(shape) - 1)) for values in (spec.mean, spec.std))
+
+        self.frozen: Built | None = None
+        if frozen:
+            self.frozen = shared_backbone(self.kind, shape, weights, *stamp(weights))
+            self.backbone: nn.Module = nn.Identity()
+            self.backbone_dim = self.frozen[1]
+        else:
+            self.backbone, self.backbone_dim = build_backbone(self.kind, shape, weights)
+
+        per_channel = (-1, 1, 1) if self.is_image else (-1,)
+        mean = torch.tensor(spec.mean).view(per_channel)
+        std = torch.tensor(spec.std).view(per_channel)
         self.register_buffer("scale", 1 / std, persistent=False)
         self.register_buffer("shift", -mean / std, persistent=False)
         self.place(self.scale.device)
 
-    def load_pretrained(self, weights: str) -> None:
-        if self.kind.load and weights != "none":
-            self.kind.load(self, weights)
+    @property
+    def pretrained_layers(self) -> nn.Module:
+        """The backbone, frozen or not."""
+        return self.frozen[0] if self.frozen else self.backbone
+
+    def whole_copy(self) -> Self:
+        """A copy that takes pixels, even if this network is frozen."""
+        copy = deepcopy(self)
+        copy.backbone = copy.pretrained_layers
+        copy.frozen = None
+        return copy.place(self.scale.device)
 
     def place(self, device: torch.device) -> Self:
         self.backbone.to(memory_format=image_layout(device))
@@ -84,15 +109,17 @@ class Network(nn.Module):
 
     @property
     def reading(self) -> Reading:
-        """How it wants its images."""
+        """How its images are preprocessed."""
         spec = self.spec
         return Reading(spec.input_shape[1], spec.input_shape[0], spec.interpolation, spec.pad, spec.viewer)
 
     def _autocast(self, x: Tensor) -> AbstractContextManager[Any]:
-        return torch.autocast(x.device.type, HALVES[self.precision]) if self.precision in HALVES else nullcontext()
+        if self.precision in HALVES:
+            return torch.autocast(x.device.type, HALVES[self.precision])
+        return nullcontext()
 
     def backbone_output(self, pixels: Tensor) -> Tensor:
-        if self.is_image and pixels.ndim == 2:  # it was computed before: see training/frozen.py
+        if self.is_image and pixels.ndim == 2:  # it was computed before: see features.py
             return pixels
         x = torch.addcmul(self.shift, pixels.to(self.scale.dtype), self.scale)  # grey broadcasts to ImageNet's RGB
         x = resized(x, self.image_size)
@@ -107,13 +134,38 @@ class Network(nn.Module):
         with self._autocast(z):
             return self.neck(z).to(self.scale.dtype)
 
+    def classify(self, features: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        return self.classify(self.features(pixels))
+
+    def probabilities(self, features: Tensor) -> Tensor:
+        return (self.classify(features) / self.spec.temperature).softmax(1)
+
     def encoder_parameters(self) -> list[nn.Parameter]:
         return [*self.backbone.parameters(), *self.neck.parameters()]
 
+    def layout(self) -> list[str]:
+        """Its layers and the names of its weights, whether or not a frozen backbone has joined them."""
+        layers = [repr(layer) for name, layer in self.named_children() if name != "backbone"]
+        names = [name for name in self.state_dict() if not name.startswith("backbone.")]
+        return [*layers, *names, repr(self.pretrained_layers), *self.pretrained_layers.state_dict()]
+
+    def is_as_specified(self) -> bool:
+        """Whether its `spec` alone rebuilds it. A method may have added layers of its own."""
+        raise NotImplementedError
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        if self.freeze_bn:
+            for layer in self.modules():
+                if isinstance(layer, nn.BatchNorm2d):
+                    layer.eval()
+        return self
+
     def fold_batch_norms(self) -> Self:
         """For inference only: each BatchNorm goes into the convolution before it, which saves a pass over memory."""
-        if not self.kind.plain_layers:
-            return self
         for block in list(self.backbone.eval().modules()):
             for (first, conv), (second, norm) in pairwise(list(block.named_children())):
                 if isinstance(conv, nn.Conv2d) and isinstance(norm, nn.BatchNorm2d):
@@ -124,23 +176,8 @@ class Network(nn.Module):
     def for_inference(self) -> Self:
         """The same function, faster. It cannot be trained or saved afterwards."""
         self.eval().requires_grad_(False)
+        if self.kind.folds_batch_norm and self.is_as_specified():  # a method's own layers may run in any order
+            self.fold_batch_norms()
         if self.precision == "int8":
             use_int8(self.backbone)
-        return self.fold_batch_norms()
-
-    def train(self, mode: bool = True) -> Self:
-        super().train(mode)
-        if self.freeze_bn:
-            for layer in self.modules():
-                if isinstance(layer, nn.BatchNorm2d):
-                    layer.eval()
         return self
-
-    def classify(self, features: Tensor) -> Tensor:
-        raise NotImplementedError
-
-    def forward(self, pixels: Tensor) -> Tensor:
-        return self.classify(self.features(pixels))
-
-    def probabilities(self, features: Tensor) -> Tensor:
-        return (self.classify(features) / self.spec.temperature).softmax(1)

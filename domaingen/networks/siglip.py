@@ -10,27 +10,30 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from safetensors import safe_open
 from torch import Tensor
 from torch.nn.functional import normalize
 
 from domaingen.errors import UserError
 from domaingen.fingerprint import file_hash
-from domaingen.networks.network import Network
+from domaingen.networks.backbones import Backbone, Built, Shape, build_timm, from_the_hub
 from domaingen.storage import DAMAGED_ARRAYS, atomic_write, digest, exclusive, stamp
 
-MODEL, IMAGE_TOWER = "ViT-B-16-SigLIP2", "vit_base_patch16_siglip_224"
-WEIGHTS, TOKENIZER, TOKENS = "open_clip_model.safetensors", "tokenizer.json", 64
+MODEL = "ViT-B-16-SigLIP2"
+IMAGE_TOWER = "vit_base_patch16_siglip_224"
+WEIGHTS = "open_clip_model.safetensors"
+TOKENIZER = "tokenizer.json"
+TOKENS = 64
+PATCH = 16
 PROMPTS = ("{}", "a photo of {}", "an image of {}", "a picture of a {}")
 
 
 def _file(name: str, weights: str) -> str:
     """With --weights FILE, the tokenizer lies beside that file."""
-    from huggingface_hub import hf_hub_download
-
     if weights != "pretrained":
         return weights if name == WEIGHTS else str(Path(weights).with_name(name))
     try:
-        return hf_hub_download(f"timm/{MODEL}", name)
+        return from_the_hub(f"timm/{MODEL}", name)
     except Exception as error:  # each client has its own kinds
         raise UserError(
             f"could not download {name} of siglip2: {error!s:.200}\nFetch it and {TOKENIZER} from "
@@ -38,20 +41,21 @@ def _file(name: str, weights: str) -> str:
         ) from error
 
 
-def load_siglip(network: Network, weights: str) -> None:
-    from safetensors import safe_open
-    from timm.layers.pos_embed import resample_abs_pos_embed
+def load_siglip(backbone: Backbone, shape: Shape, weights: str) -> Built:
+    path = _file(WEIGHTS, weights)
+    from timm.layers.pos_embed import resample_abs_pos_embed  # slow to import
 
-    path, tower = _file(WEIGHTS, weights), network.backbone
+    with torch.device("meta"):  # random weights would take longer to draw than the real ones to read
+        tower, width = build_timm(IMAGE_TOWER, shape)
     try:
         with safe_open(path, "pt") as file:
-            state = {name: file.get_tensor(f"visual.trunk.{name}") for name in tower.state_dict()}
-        state["pos_embed"] = resample_abs_pos_embed(
-            state["pos_embed"], [network.image_size // 16] * 2, num_prefix_tokens=0
-        )
-        tower.load_state_dict(state)
+            state = {name: file.get_tensor(f"visual.trunk.{name}").float() for name in tower.state_dict()}
+        grid = [shape[-1] // PATCH] * 2
+        state["pos_embed"] = resample_abs_pos_embed(state["pos_embed"], grid, num_prefix_tokens=0)
+        tower.load_state_dict(state, assign=True)
     except Exception as error:  # damaged files raise many kinds
         raise UserError(f"--weights: {path} is not {MODEL}'s {WEIGHTS}: {error!s:.300}") from error
+    return tower, width
 
 
 def prompts_for(name: str) -> list[str]:
@@ -77,7 +81,7 @@ def tokenize(texts: Sequence[str], vocabulary: str) -> Tensor:
 
 
 @torch.no_grad()
-def describe_classes(names: Sequence[str], weights: str, cache_dir: Path) -> Tensor:
+def embed_class_names(names: Sequence[str], weights: str, cache_dir: Path) -> Tensor:
     """The text embedding of each class name: (classes, 768), of length 1."""
     path = _file(WEIGHTS, weights)
     folder = cache_dir / f"names-{digest([names, path, stamp(path), file_hash(Path(__file__))])}"

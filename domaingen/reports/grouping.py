@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from domaingen.algorithm import METHODS, Algorithm
+from domaingen.method import METHODS, Algorithm
 from domaingen.options import NO_TARGET
 from domaingen.reports.records import Record
 

@@ -58,10 +58,9 @@ def show_splits(dataset: Dataset, options: Options) -> list[str]:
     left_out = []
     targets = [*dataset.domains, NO_TARGET] if len(dataset.domains) > 1 else [NO_TARGET]
     for target in targets:
-        sources = [name for name in dataset.domains if name != target]
         try:
             with redirect_stderr(io.StringIO()):  # the table says what training's notes would
-                task = load_task(dataset, replace(options, target=target), sources)
+                task = load_task(dataset, replace(options, target=target))
         except UserError as error:
             refusals.append(f"with --target {target}, {error}")
             continue

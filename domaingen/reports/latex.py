@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 
-from domaingen.algorithm import METHODS
+from domaingen.method import METHODS
 from domaingen.reports.tables import Grid
 
 ESCAPES = {
@@ -29,7 +29,7 @@ def latex_text(text: str) -> str:
 
 def with_real_names(label: str) -> str:
     """`er (cnn) minus deepall` becomes `ER (cnn) minus DeepAll`."""
-    titles = {name: method.title() for name, method in METHODS.items()}
+    titles = {name: method.title for name, method in METHODS.items()}
     return re.sub(r"(?:^|(?<= minus ))\w+", lambda word: titles.get(word[0], word[0]), label)
 
 

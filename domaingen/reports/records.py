@@ -9,10 +9,10 @@ from itertools import combinations
 from pathlib import Path
 from typing import Any
 
-from domaingen.algorithm import METHODS
 from domaingen.errors import UserError, note
+from domaingen.method import METHODS, settings_of
 from domaingen.options import Options
-from domaingen.runs import settings_of, stored_json
+from domaingen.runs import stored_json
 from domaingen.storage import FORMAT_VERSION, read_table, write_csv
 
 SCORES = ("val_acc", "test_acc", "fresh_acc", "train_acc", "val_balanced_acc", "test_balanced_acc", "test_ece")

@@ -18,7 +18,7 @@ class Suite:
     seeds: int
     targets: tuple[str, ...] = ()  # or else every domain
     needs_gpu: bool = False  # days or weeks on a CPU
-    open_to_any_method: bool = False  # --methods replaces the rows instead of choosing among them
+    is_for_any_data: bool = False  # which may have too few domains for all its rows
 
 
 def rows(methods: tuple[str, ...], **flags: object) -> tuple[Flags, ...]:
@@ -93,4 +93,4 @@ FIGURE_1 = "figure1"  # ER's simulated experiment, which has no targets or seeds
 
 
 def folder_suite(dataset: str) -> Suite:
-    return Suite("DeepAll, Basic-Adv and ER", dataset, rows(ER_FAMILY), 3, open_to_any_method=True)
+    return Suite("DeepAll, Basic-Adv and ER", dataset, rows(ER_FAMILY), 3, is_for_any_data=True)

@@ -137,7 +137,7 @@ def test_same_result_as_clean(train, clean, folder, tmp_path, case):
     expected, actual = train(clean, steps=2, out=tmp_path / "clean"), train(folder, steps=2)
     assert same_weights(expected, actual)
     for key in ("classes", "n_train", "n_val", "n_test", "val_acc", "test_acc"):
-        assert actual.result()[key] == expected.result()[key]
+        assert actual.result[key] == expected.result[key]
     assert np.array_equal(actual.task.test.pixels, expected.task.test.pixels)
 
 
@@ -166,7 +166,7 @@ def write_lists(root, first_label=1, edit=lambda text: text):
 def test_split_lists_agree_however_they_are_saved(train, folder, tmp_path, first_label, edit):
     plain = train(write_lists(write_folder(tmp_path / "plain" / "digits")), steps=2, out=tmp_path / "plain")
     run = train(write_lists(folder, first_label, edit), steps=2)
-    assert [run.result()[key] for key in ("n_train", "n_val", "n_test")] == [42, 18, 30]
+    assert [run.result[key] for key in ("n_train", "n_val", "n_test")] == [42, 18, 30]
     assert run.task.sources.val[0].rows.tolist() == [0, 1, 2, 10, 11, 12, 20, 21, 22]
     assert same_weights(plain, run)
 
@@ -196,7 +196,7 @@ def test_train_and_val_folders_at_any_level(train, tmp_path, layout):
     for path in usual.glob("*/*/*"):
         shutil.copytree(path, other / layout.format(domain=path.parts[-3], split=path.parts[-2], name=path.name))
     runs = [train(root, steps=2) for root in (usual, other)]
-    assert [runs[0].result()[key] for key in ("n_train", "n_val", "n_test")] == [60, 60, 60]
+    assert [runs[0].result[key] for key in ("n_train", "n_val", "n_test")] == [60, 60, 60]
     assert same_weights(*runs)
 
 
@@ -209,19 +209,19 @@ def rename_classes(root, names):
 @pytest.mark.parametrize("names", [("test", "train", "truck"), ("A", "a", "b")])
 def test_classes_that_only_look_like_splits_or_like_each_other(train, folder, names):
     rename_classes(folder, names)
-    assert train(folder, steps=1).result()["classes"] == list(names)
+    assert train(folder, steps=1).result["classes"] == list(names)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such names")
 def test_names_from_an_archive_in_another_encoding(train, folder):
     rename_classes(folder, ("a", os.fsdecode(b"caf\xe9"), "z"))
-    assert train(folder, steps=1).result()["classes"] == ["a", r"caf\xe9", "z"]
+    assert train(folder, steps=1).result["classes"] == ["a", r"caf\xe9", "z"]
 
 
 def test_accents_from_macos_are_the_same_class(train, folder):
     rename_classes(folder, ("a", "café", "z"))
     (folder / "pen/café").rename(folder / "pen" / unicodedata.normalize("NFD", "café"))
-    assert train(folder, steps=1).result()["classes"] == ["a", "café", "z"]
+    assert train(folder, steps=1).result["classes"] == ["a", "café", "z"]
 
 
 @pytest.mark.parametrize("domain", ["pen", "post"])
@@ -236,8 +236,8 @@ def test_a_class_that_only_the_target_has_counts_as_errors(train, folder, capsys
     (folder / "post/one").rename(folder / "post/eight")
     run = train(folder, "svm")
     assert "no source has the target's class(es) eight" in capsys.readouterr().err
-    assert run.result()["n_test"] == 30
-    assert run.result()["test_acc"] <= 66.67
+    assert run.result["n_test"] == 30
+    assert run.result["test_acc"] <= 66.67
 
 
 def test_mixed_sizes_and_a_large_photo(train, folder):
@@ -249,7 +249,7 @@ def test_mixed_sizes_and_a_large_photo(train, folder):
         )
     )
     sizes(folder)
-    assert train(folder, backbone="cnn").result()["n_train"] == 48
+    assert train(folder, backbone="cnn").result["n_train"] == 48
 
 
 def test_defaults_follow_the_image_size(train, clean, folder):
@@ -281,7 +281,7 @@ def test_every_unreadable_file_is_named_and_can_be_skipped(train, folder, tmp_pa
         train(folder)
     assert all(str(path) in str(caught.value) for path in (cut, empty, broken))
     assert not (tmp_path / "runs").exists()
-    result = train(folder, skip_unreadable=True).result()
+    result = train(folder, skip_unreadable=True).result
     assert (result["n_train"] + result["n_val"], result["n_test"]) == (59, 29)
 
 

@@ -49,7 +49,7 @@ def split(root, target="none", seed=0, size=32, **flags):
     """The task, and the names of the files in each of its sets."""
     dataset = open_dataset({"dataset": str(root), **flags})
     options = Options(target=target, seed=seed, image_size=size, cache_dir=root.parent / "cache")
-    task = load_task(dataset, options, [name for name in dataset.domains if name != target])
+    task = load_task(dataset, options)
     sets = {"train": task.sources.train, "val": task.sources.val, "test": [task.test] if task.test else []}
     names = {
         part: [dataset.domains[own.domain].paths[row].rsplit("/", 1)[1] for own in splits for row in own.rows]
@@ -202,7 +202,7 @@ def test_check_says_what_training_does_and_every_table_counts_it(train, tmp_path
     check(open_dataset({"dataset": str(root)}), Options(cache_dir=tmp_path / "cache", out=tmp_path / "runs"))
     printed = [line.split() for line in capsys.readouterr().out.splitlines()]
     run = train(root, "rf", target="second", image_size=8)
-    assert ["second", *(str(run.result()[key]) for key in ("n_train", "n_val", "n_test")), "0", "45"] in printed
+    assert ["second", *(str(run.result[key]) for key in ("n_train", "n_val", "n_test")), "0", "45"] in printed
     foretold = [row for row in read_csv(tmp_path / "runs/set-left-out.csv") if row.pop("target") == "second"]
     assert foretold == read_csv(run.folder / "left_out.csv") and len(foretold) == 45
     assert "45 image(s) left out" in run.summary()

@@ -37,7 +37,7 @@ def test_pictures_that_a_source_has_leave_the_test_set_and_training_is_unchanged
     for path in pictures(folder / "pen/one")[:4]:
         shutil.copy(path, folder / "post/one" / f"copy_{path.name}")
     after = train(folder)
-    assert (after.result()["n_test"], after.result()["n_left_out"]["test"]) == (30, 4)
+    assert (after.result["n_test"], after.result["n_left_out"]["test"]) == (30, 4)
     assert same_weights(before, after)
 
 
@@ -81,7 +81,7 @@ def test_masks_are_not_images(train, folder):
     "names", [("training_set", "test_set"), ("seg_train", "seg_test"), ("TrainImages", "ValImages")]
 )
 def test_splits_never_become_the_classes(train, tmp_path, names):
-    result = train(write_folder(tmp_path / "digits", splits=names)).result()
+    result = train(write_folder(tmp_path / "digits", splits=names)).result
     assert (result["classes"], result["n_test"]) == (["four", "one", "seven"], 60)
 
 
@@ -97,7 +97,7 @@ def test_a_validation_folder_of_other_classes_is_named(train, tmp_path):
 def test_lists_with_longer_names_are_followed(train, folder):
     for name, start in (("train_list.txt", 0), ("val_list.txt", 1)):
         (folder / name).write_text("\n".join(str(path.relative_to(folder)) for path in pictures(folder)[start::2]))
-    result = train(folder).result()
+    result = train(folder).result
     assert (result["n_train"], result["n_val"]) == (30, 30)
 
 
@@ -107,7 +107,7 @@ def test_a_table_that_holds_the_real_labels_gives_its_command(train, folder):
     with pytest.raises(UserError, match="--path-column file_name --label-column diagnosis --domain-column hospital"):
         train(folder)
     columns = {"path_column": "file_name", "label_column": "diagnosis", "domain_column": "hospital"}
-    assert train(folder / "metadata.csv", **columns).result()["classes"] == ["0", "1"]
+    assert train(folder / "metadata.csv", **columns).result["classes"] == ["0", "1"]
 
 
 RAMP = np.arange(256, dtype=np.uint8).reshape(16, 16)
@@ -197,8 +197,8 @@ def test_a_rare_class_counts_equally_and_shows_in_the_last_lines(train, tmp_path
     fair, plain = (
         train(root, "mlp", steps=150, image_size=4, batch_size=64, **flags) for flags in ({}, {"balance": False})
     )
-    assert fair.result()["test_recall"]["rare"] >= 60 > plain.result()["test_recall"]["rare"]
-    assert fair.result()["test_balanced_acc"] == pytest.approx(np.mean(list(fair.result()["test_recall"].values())))
+    assert fair.result["test_recall"]["rare"] >= 60 > plain.result["test_recall"]["rare"]
+    assert fair.result["test_balanced_acc"] == pytest.approx(np.mean(list(fair.result["test_recall"].values())))
     assert "lowest recall" in plain.summary()
     tables = report([tmp_path / "runs"], tmp_path / "report", figures=False)
     assert "balanced accuracy" in tables and "): rare" in tables

@@ -49,7 +49,7 @@ def test_a_group_never_crosses_a_split_even_between_domains(train, folder):
     run = train(write_table(folder, header=("path", "label", "domain", "group"), extra=lambda path: [patient(path)]))
     trained, held, tested = (set(map(patient, paths_in(run, part))) for part in ("train", "val", "test"))
     assert held and not trained & held and not (trained | held) & tested
-    assert run.result()["n_test"] == 27
+    assert run.result["n_test"] == 27
 
 
 def test_any_column_can_be_the_domain_and_a_split_is_followed(train, folder):
@@ -57,10 +57,10 @@ def test_any_column_can_be_the_domain_and_a_split_is_followed(train, folder):
         return ["odd" if int(path.stem) % 2 else "even", "Train" if int(path.stem) < 6 else "validation"]
 
     table = write_table(folder, header=("path", "label", "domain", "Day", "split"), extra=more)
-    result = train(table, "deepall", target="odd", domain_column="day").result()
+    result = train(table, "deepall", target="odd", domain_column="day").result
     assert (result["sources"], result["n_train"], result["n_val"], result["n_test"]) == (["even"], 27, 18, 45)
 
 
 def test_class_folders_alone_are_one_domain(train, clean):
-    result = train(clean / "pen", "deepall", target="none").result()
+    result = train(clean / "pen", "deepall", target="none").result
     assert (result["sources"], result["classes"]) == (["pen"], ["four", "one", "seven"])

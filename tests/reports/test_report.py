@@ -12,12 +12,12 @@ from scipy.stats import ttest_rel
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from domaingen.errors import UserError
+from domaingen.method import settings_of
 from domaingen.reports.comparison import compare
 from domaingen.reports.latex import as_latex
 from domaingen.reports.published import ALPHA_ROWS, TABLES
 from domaingen.reports.records import Record, read_records, write_records
 from domaingen.reports.tables import as_markdown
-from domaingen.runs import settings_of
 from domaingen.storage import as_cell
 from report import report, write_tables
 from simulation import objectives

@@ -16,7 +16,6 @@ from domaingen.reports.published import TABLES
 from domaingen.sweeps import local
 from domaingen.sweeps.arguments import parse_arguments
 from domaingen.sweeps.suites import SUITES
-from experiment import Experiment
 from sweep import sweep
 
 
@@ -91,17 +90,21 @@ def test_an_unknown_suite(plan):
 
 
 @pytest.mark.parametrize(
-    ("backbone", "expected"), [("cnn", ["cuda:0", "cuda:1"] * 3), ("resnet18", ["cuda:0", "cuda:1"])]
+    ("need", "free_gib", "expected"),
+    [
+        (local.SMALL_RUN, 16, ["cuda:0", "cuda:1"] * 3),
+        (local.SMALL_RUN, 5, ["cuda:0", "cuda:1"] * 2),
+        (local.WHOLE_DEVICE, 16, ["cuda:0", "cuda:1"]),
+    ],
 )
-def test_workers_fill_the_gpus(monkeypatch, backbone, expected):
-    monkeypatch.setattr(local, "usable_devices", lambda: ["cpu", "cuda:0", "cuda:1"])
+def test_workers_fill_the_gpus_within_their_free_memory(monkeypatch, need, free_gib, expected):
+    monkeypatch.setattr(local, "usable_gpus", lambda: ["cuda:0", "cuda:1"])
     monkeypatch.setattr(local, "usable_cores", lambda: 6)
-    assert (
-        local.plan_slots(
-            9, min(1, Experiment().need({"method": "er", "dataset": "demo", "backbone": backbone})), None, "auto"
-        )
-        == expected
-    )
+    monkeypatch.setattr(local.os, "sysconf", lambda name: 2**18)
+    monkeypatch.setattr(local.torch.cuda, "mem_get_info", lambda name: (free_gib * local.GIB, 16 * local.GIB))
+    slots = local.plan_slots(9, need, None, "auto")
+    assert [slot.device for slot in slots] == expected
+    assert sum(slot.gpu_share for slot in slots) == pytest.approx(2 * free_gib / 16)
 
 
 def test_run_all_goes_on_past_a_failure_and_then_does_only_what_is_missing(folder, tmp_path):

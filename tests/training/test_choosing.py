@@ -12,6 +12,7 @@ import experiment
 from domaingen.errors import UserError
 from domaingen.reports.comparison import compare
 from domaingen.reports.records import read_records
+from domaingen.runs import Job
 from predict import Predictor
 
 COLOURS = ("red", "green", "blue")
@@ -34,7 +35,7 @@ def test_a_search_leaves_each_source_out_and_never_reads_the_target(train, tmp_p
     assert float(winner["score"]) == max(float(row["score"]) for row in rows)
     assert (run.options.lr, run.options.a1) == (float(winner["lr"]), float(winner["a1"]))
     assert all("post" not in trial["domain_hashes"] for trial in trials)
-    assert run.result()["sources"] == ["pen", "print", "pulp"]
+    assert run.result["sources"] == ["pen", "print", "pulp"]
 
     for path in pictures(root / "post"):
         Image.open(path).rotate(90).save(path)
@@ -79,9 +80,9 @@ def length(label, rng):
 def test_auto_keeps_the_cue_that_the_classes_need(train, tmp_path, draw, keeps):
     root = write_made(tmp_path / "task", "ab", draw, 25)
     run = train(root, "deepall", recipe="auto", frozen=False, weights="none", steps=30, image_size=16)
-    assert run.result()["test_acc"] >= 95
+    assert run.result["test_acc"] >= 95
     assert keeps.items() < run.config.items() and run.options.steps == 30
-    assert "auto chose" in run.result()["why"][0]
+    assert "auto chose" in run.result["why"][0]
     assert all("post" not in trial["domain_hashes"] for trial in trials_in(tmp_path / "runs"))
 
 
@@ -100,21 +101,23 @@ def test_methods_share_autos_choice_which_is_one_row(train, tmp_path, image_text
 def test_auto_is_the_default_and_goes_on_without_a_download(tmp_path, isolated, capsys):
     root = write_made(tmp_path / "task", COLOURS, tinted, domains=DOMAINS[:2])
     flags = {"method": "deepall", "dataset": str(root), "target": "post", "steps": 3, "batch_size": 4, "device": "cpu"}
-    run = experiment.train(flags | {"out": tmp_path / "runs", "cache_dir": isolated / "domaingen"})
+    run = experiment.run_command(flags | {"out": tmp_path / "runs", "cache_dir": isolated / "domaingen"})
     assert run.options.recipe == "auto" and run.options.weights == "none"
     assert "frozen siglip2: failed: could not download" in capsys.readouterr().err
 
 
 def test_class_names_start_the_head_and_meaningless_ones_do_no_harm(train, tmp_path, image_text):
     named = write_made(tmp_path / "named", COLOURS, tinted)
-    assert train(named, "deepall", frozen=True, anchored=True, lr=0.0).result()["test_acc"] == 100
+    assert train(named, "deepall", frozen=True, anchored=True, lr=0.0).result["test_acc"] == 100
     numbered = write_made(tmp_path / "numbered", ("class_0", "class_1", "class_2"), tinted)
-    assert train(numbered, "deepall", frozen=True, anchored=True, steps=100).result()["test_acc"] == 100
+    assert train(numbered, "deepall", frozen=True, anchored=True, steps=100).result["test_acc"] == 100
 
 
 def test_a_sweep_stores_a_frozen_backbone_once(train, tmp_path, image_text):
     root = write_made(tmp_path / "task", COLOURS, tinted)
-    runs = [train(root, "deepall", frozen=True, anchored=True, seed=seed, role="sweep") for seed in (0, 1)]
+    job = train(root, "deepall", frozen=True, anchored=True, out=tmp_path / "elsewhere").job
+    flags = [job.given | {"seed": seed, "out": tmp_path / "runs"} for seed in (0, 1)]
+    runs = [experiment.run_job(Job(given, shares_backbone=True)) for given in flags]
     (shared,) = (tmp_path / "runs/backbones").glob("*.pt")
     assert not any(name.startswith("backbone") for name in torch.load(runs[0].folder / "best.pt")["weights"])
     labels = [prediction.label for prediction in Predictor(runs[0].folder)(root / "post")]
@@ -130,7 +133,7 @@ def test_a_sweep_stores_a_frozen_backbone_once(train, tmp_path, image_text):
 @pytest.mark.parametrize(("per_class", "flags"), [(1, {}), (5, {"val_fraction": 0.0})])
 def test_auto_works_without_a_validation_set(train, tmp_path, image_text, per_class, flags):
     root = write_made(tmp_path / "task", COLOURS, tinted, per_class)
-    result = train(root, "deepall", recipe="auto", frozen=True, **flags).result()
+    result = train(root, "deepall", recipe="auto", frozen=True, **flags).result
     assert (result["n_val"], result["test_acc"]) == (0, 100)
 
 
@@ -141,7 +144,7 @@ def test_auto_looks_closer_when_downscaling_hides_the_classes(train, tmp_path):
 
     root = write_made(tmp_path / "task", "ab", stripes, 30, DOMAINS[:2])
     run = train(root, "deepall", recipe="auto", weights="none", steps=20)
-    assert (run.options.image_size, run.result()["test_acc"]) == (64, 100)
+    assert (run.options.image_size, run.result["test_acc"]) == (64, 100)
 
 
 @pytest.mark.parametrize("method", ["er", "disent_finetune"])
@@ -149,5 +152,5 @@ def test_auto_fine_tunes_where_the_flags_leave_nothing_else(train, tmp_path, ima
     root = write_made(tmp_path / "task", COLOURS, tinted)
     run = train(root, method, recipe="auto", frozen=False, backbone="siglip2", head_steps=30, steps=60, lr=0.01)
     assert (run.options.frozen, run.options.backbone) == (False, "siglip2")
-    assert "with flips" in run.result()["why"][0] and "on unchanged images" in run.result()["why"][0]
-    assert run.result()["test_acc"] > 90
+    assert "with flips" in run.result["why"][0] and "on unchanged images" in run.result["why"][0]
+    assert run.result["test_acc"] > 90

@@ -58,18 +58,18 @@ def test_adaboost_on_pixels_is_as_accurate_as_with_stock_trees():
 @pytest.mark.parametrize(("method", "points"), [("svm", 16), ("rf", 12), ("adaboost", 9)])
 def test_a_grid_writes_every_point_and_takes_the_best_on_validation(train, clean, method, points):
     run = train(clean, method, grid=True, image_size=8)
-    rows, result = read_csv(run.folder / "metrics.csv"), run.result()
+    rows, result = read_csv(run.folder / "metrics.csv"), run.result
     assert len(rows) == points
     assert [float(row["val_acc"]) for row in rows if row["selected"] == "True"] == [result["val_acc"]]
     assert result["val_acc"] == max(float(row["val_acc"]) for row in rows)
-    assert set(train(clean, "mlp").result()) <= set(result)
+    assert set(train(clean, "mlp").result) <= set(result)
     assert EventAccumulator(str(run.log_folder)).Reload().Scalars("test_acc")[0].value == pytest.approx(
         result["test_acc"]
     )
 
 
 def test_the_defaults_are_the_released_codes(train, clean):
-    assert [train(clean, method, image_size=8).result()["selected"] for method in ("svm", "rf", "adaboost")] == [
+    assert [train(clean, method, image_size=8).result["selected"] for method in ("svm", "rf", "adaboost")] == [
         {"kernel": "rbf", "gamma": "scale", "C": 10},
         {"criterion": "entropy", "max_features": "sqrt", "trees": 100},
         {"learning_rate": 1, "trees": 100},
@@ -91,6 +91,6 @@ def test_a_job_past_the_limit_is_refused_before_decoding(train, clean, monkeypat
 
 
 def test_without_validation_only_the_grid_is_refused(train, clean):
-    assert train(clean, "svm", val_fraction=0.0).result()["val_acc"] is None
+    assert train(clean, "svm", val_fraction=0.0).result["val_acc"] is None
     with pytest.raises(UserError, match="--val-fraction"):
         train(clean, "svm", val_fraction=0.0, grid=True)

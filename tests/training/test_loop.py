@@ -14,10 +14,10 @@ from helpers import pictures, read_csv, same_weights
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from domaingen import engine as loop
+from domaingen import engine
 from domaingen.errors import UserError
+from domaingen.logs import Clock
 from domaingen.networks.saving import read_checkpoint
-from domaingen.pacing import Clock
 
 
 @pytest.mark.parametrize("method", ["er", "disent_finetune"])
@@ -35,7 +35,7 @@ def test_the_target_cannot_affect_the_weights(train, folder, method):
     assert before.folder != after.folder
     assert same_weights(before, after)
     assert (before.folder / "metrics.csv").read_bytes() == (after.folder / "metrics.csv").read_bytes()
-    assert before.result()["selected_step"] == after.result()["selected_step"]
+    assert before.result["selected_step"] == after.result["selected_step"]
 
 
 def test_a_seed_repeats_and_another_differs(train, clean, tmp_path):
@@ -60,9 +60,9 @@ def test_an_early_peak_is_what_gets_tested(train, clean, monkeypatch):
         seen.append({name: value.clone() for name, value in trainer.network.state_dict().items()})
         return {"val_acc": next(scores), "val_loss": 1.0}
 
-    monkeypatch.setattr(loop.Trainer, "validate", validate)
+    monkeypatch.setattr(engine.Trainer, "validate", validate)
     run = train(clean, epochs=4)
-    assert (run.result()["selected_step"], run.result()["val_acc"]) == (6, 90)
+    assert (run.result["selected_step"], run.result["val_acc"]) == (6, 90)
     torch.testing.assert_close(read_checkpoint(run.folder / "best.pt")["weights"], seen[1], rtol=0, atol=0)
     torch.testing.assert_close(read_checkpoint(run.folder / "last.pt")["weights"], seen[3], rtol=0, atol=0)
 
@@ -70,11 +70,11 @@ def test_an_early_peak_is_what_gets_tested(train, clean, monkeypatch):
 def test_equal_accuracy_goes_to_the_lower_loss():
     held = {"val_acc": 90, "val_loss": 0.5}
     rivals = [(90, 0.4), (90, 0.5), (89, 0.1), (91, 9)]
-    assert [loop.is_better({"val_acc": a, "val_loss": b}, held) for a, b in rivals] == [True, False, False, True]
+    assert [engine.is_better({"val_acc": a, "val_loss": b}, held) for a, b in rivals] == [True, False, False, True]
 
 
 def test_without_validation_the_last_step_is_kept(train, clean):
-    result = train(clean, val_fraction=0.0, steps=7).result()
+    result = train(clean, val_fraction=0.0, steps=7).result
     assert (result["val_acc"], result["n_val"], result["selected_step"]) == (None, 0, 7)
 
 
@@ -85,7 +85,7 @@ def test_validation_runs_once_an_epoch_and_at_the_end(train, clean):
 def test_a_finished_run_is_reported_and_keeps_no_optimizer_state(train, clean, capsys):
     run = train(clean)
     written = {path: path.stat().st_mtime_ns for path in run.folder.glob("[!.]*")}
-    assert train(clean).result() == run.result()
+    assert train(clean).result == run.result
     assert "already done" in capsys.readouterr().err
     assert written == {path: path.stat().st_mtime_ns for path in run.folder.glob("[!.]*")}
     assert set(torch.load(run.folder / "best.pt", weights_only=True)) == {
@@ -113,8 +113,8 @@ def test_the_name_follows_options_and_data_but_not_paths(train, folder, tmp_path
 
 
 def test_sources_picks_a_subset_and_none_takes_all(train):
-    assert train("demo", target="ink", sources=["static", "chalk"]).result()["sources"] == ["chalk", "static"]
-    result = train("demo", target="none").result()
+    assert train("demo", target="ink", sources=["static", "chalk"]).result["sources"] == ["chalk", "static"]
+    result = train("demo", target="none").result
     assert (len(result["sources"]), result["test_acc"], result["n_test"]) == (4, None, 0)
     with pytest.raises(UserError, match="includes the target"):
         train("demo", target="ink", sources=["ink", "chalk"])
@@ -146,7 +146,7 @@ def test_bf16_trains_like_fp32(train, clean):
     ],
 )
 def test_resuming_is_exact(train, clean, tmp_path, monkeypatch, capsys, method, flags):
-    whole, add, deaths = train(clean, method, steps=8, out=tmp_path / "whole", **flags), loop.Progress.add, [3, 7]
+    whole, add, deaths = train(clean, method, steps=8, out=tmp_path / "whole", **flags), engine.Progress.add, [3, 7]
     deaths *= 2 if method == "disent_finetune" else 1  # in both of its phases
 
     steps = []
@@ -157,7 +157,7 @@ def test_resuming_is_exact(train, clean, tmp_path, monkeypatch, capsys, method, 
         add(progress, metrics)
         steps.append(progress.step)
 
-    monkeypatch.setattr(loop.Progress, "add", dying_add)
+    monkeypatch.setattr(engine.Progress, "add", dying_add)
     monkeypatch.setattr(Clock, "save_is_due", lambda clock: steps[-1] in (2, 5))
     while deaths:
         with pytest.raises(KeyboardInterrupt):
@@ -167,16 +167,16 @@ def test_resuming_is_exact(train, clean, tmp_path, monkeypatch, capsys, method, 
     assert same_weights(whole, resumed)
     assert same_weights(whole, resumed, "last.pt")
     assert (whole.folder / "metrics.csv").read_bytes() == (resumed.folder / "metrics.csv").read_bytes()
-    assert whole.result() == resumed.result()
+    assert whole.result == resumed.result
     steps = [event.step for event in EventAccumulator(str(resumed.log_folder)).Reload().Scalars("loss/cls")]
     assert steps == [int(row["step"]) for row in read_csv(whole.folder / "metrics.csv")]
 
 
 def test_a_run_that_died_while_testing_only_tests_again(train, clean, capsys):
     run = train(clean)
-    result = run.result()
+    result = run.result
     (run.folder / "result.json").unlink()
-    assert train(clean).result() == result
+    assert train(clean).result == result
     assert "resuming from step 6 of 6" in capsys.readouterr().err
 
 

@@ -9,11 +9,10 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from domaingen.data.batches import Pool, Sampler, Shuffle
-from domaingen.data.style import Restyled
+from domaingen.data.batches import Pool, Restyled, Sampler, Shuffle
 from domaingen.engine import Progress
-from domaingen.fast.graphs import Tape
-from domaingen.method import Problem
+from domaingen.fast.gpu import Tape
+from domaingen.networks.network import Problem
 
 META, CPU = torch.device("meta"), torch.device("cpu")
 
@@ -45,7 +44,7 @@ def test_a_step_stays_on_the_device(monkeypatch, method, flags):
     sources.pool.move_to_device()
     with NoHostTensors():
         progress.add(built.update(Restyled(sources, options)))
-    assert progress.sums.is_meta
+    assert progress.sums["loss_cls"].is_meta
 
 
 def test_the_joint_step_runs_the_backbone_once():

@@ -5,12 +5,11 @@ import shutil
 
 import pytest
 import torch
-from helpers import ROOT, build_method, noise, options_for, pictures, read_csv, run_script, same_weights, write_made
+from helpers import ROOT, noise, pictures, read_csv, run_script, same_weights, write_made
 from PIL import Image
 
 import experiment
 from domaingen.errors import UserError
-from domaingen.method import Problem
 from domaingen.reports.comparison import compare
 from domaingen.reports.records import read_records
 from domaingen.storage import write_csv
@@ -22,8 +21,8 @@ def test_a_run_of_format_1_counts_as_done_and_predicts_as_it_did(tmp_path, capsy
     """tests/format1 holds a run that 0.2.1 wrote."""
     (old,) = shutil.copytree(ROOT / "tests/format1", tmp_path / "runs").iterdir()
     stored = (old / "result.json").read_bytes()
-    flags = {"method": "deepall", "dataset": "demo", "target": "ink", "steps": 40, "precision": "fp32"}
-    assert experiment.train(flags | {"out": tmp_path / "runs", "cache_dir": tmp_path}).folder == old
+    flags = {"method": "deepall", "dataset": "demo", "target": "ink", "steps": 40, "precision": "fp32", "reuse": True}
+    assert experiment.run_command(flags | {"out": tmp_path / "runs", "cache_dir": tmp_path}).folder == old
     assert "already done" in capsys.readouterr().err and (old / "result.json").read_bytes() == stored
     (prediction,) = Predictor(old, "cpu")(Image.linear_gradient("L"))
     assert (prediction.label, prediction.confidence) == ("4", pytest.approx(0.49197, abs=1e-4))
@@ -51,7 +50,7 @@ def test_an_edited_loss_is_a_new_run_and_an_edited_comment_is_not(clean, tmp_pat
 
 def test_rerun_is_a_run_of_its_own_and_the_table_takes_the_newest(train, clean, tmp_path):
     first, second = train(clean), train(clean, rerun=True)
-    assert first.result() and second.folder != first.folder and train(clean).folder == second.folder
+    assert first.result and second.folder != first.folder and train(clean).folder == second.folder
     (comparison,) = compare(records := read_records([tmp_path / "runs"]))
     assert len(records) == 2 and [record.name for record in comparison.records] == [second.folder.name]
 
@@ -150,5 +149,13 @@ def test_a_small_checkpoint_cannot_ask_for_huge_layers(train, clean, tmp_path):
 def test_past_a_limit_is_refused(train, tmp_path):
     with pytest.raises(UserError, match="at most 256 classes"):
         train(write_made(tmp_path / "classes", map(str, range(260)), noise, 1, ["pen"]), "rf", target="none")
+
+
+@pytest.mark.parametrize("flags", [{"recipe": "auto"}, {"search": True}])
+def test_a_refusal_comes_before_any_trial(train, tmp_path, flags):
+    many = write_made(tmp_path / "many", "ab", noise, 2, [f"site{i}" for i in range(51)])
     with pytest.raises(UserError, match="up to 50 sources"):
-        build_method(options_for("er"), Problem(("a", "b"), (3, 32, 32), (5,) * 200))
+        train(many, target="none", **flags)
+    with pytest.raises(UserError, match="needs two sources"):
+        train(many, "coral", target="site0", sources=["site1"], **flags)
+    assert not (tmp_path / "runs").exists()

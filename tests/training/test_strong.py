@@ -11,14 +11,13 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from checkpoints import load_network
-from domaingen.averaging import WeightAverage
-from domaingen.data import style
-from domaingen.data.batches import Batch
-from domaingen.data.style import Restyled
+from domaingen.data import augment as style
+from domaingen.data.batches import Batch, Restyled
+from domaingen.engine import WeightAverage
 from domaingen.errors import UserError
-from domaingen.features import BackboneCache
+from domaingen.features import FeatureCache
+from domaingen.networks.backbones import DINOV2_SMALL
 from domaingen.networks.saving import read_checkpoint
-from domaingen.networks.timm_models import DINOV2_SMALL
 from domaingen.reports.comparison import compare
 from domaingen.reports.records import read_records
 from domaingen.sweeps.suites import VARIANTS
@@ -98,11 +97,11 @@ def test_a_failed_download_says_where_the_weights_are(train, clean, monkeypatch)
 def test_every_method_takes_the_recipe(train, clean, pretrained, method):
     for flags in ({"recipe": "strong"}, pretrained() | {"head_steps": 3}, pretrained() | {"frozen": True}):
         run = train(clean, method, **flags)
-        assert (run.result()["config"]["recipe"], run.result()["selected_step"]) == ("strong", 6)
+        assert (run.result["config"]["recipe"], run.result["selected_step"]) == ("strong", 6)
 
 
 def test_the_small_recipe_learns(train, clean):
-    assert train(clean, recipe="strong", steps=120, image_size=16).result()["test_acc"] > 90
+    assert train(clean, recipe="strong", steps=120, image_size=16).result["test_acc"] > 90
 
 
 @pytest.mark.parametrize("name", [VIT, CONVNET])
@@ -129,8 +128,8 @@ def test_the_backbone_waits_for_the_head_and_then_moves_slowly(train, clean, pre
 def test_frozen_features_are_computed_once_for_all_methods_and_targets(
     train, folder, pretrained, monkeypatch, tmp_path
 ):
-    computed, compute = [], BackboneCache.compute
-    monkeypatch.setattr(BackboneCache, "compute", lambda *given: computed.append(len(given[1])) or compute(*given))
+    computed, compute = [], FeatureCache.compute
+    monkeypatch.setattr(FeatureCache, "compute", lambda *given: computed.append(len(given[1])) or compute(*given))
     flags = pretrained() | {"frozen": True, "cache_dir": tmp_path / "cache"}
     cold = train(folder, **flags)
     train(folder, "disent_latent", target="pen", seed=1, **flags)
@@ -147,7 +146,7 @@ def test_frozen_features_are_computed_once_for_all_methods_and_targets(
 def test_a_frozen_model_labels_files_as_it_labelled_their_features(train, clean, pretrained):
     run = train(clean, steps=200, frozen=True, **pretrained())
     right = [f"/{p.label}/" in p.path for p in Predictor(run.folder, "cpu")(clean / "post")]
-    assert 100 * np.mean(right) == pytest.approx(run.result()["test_acc"], abs=1e-3)
+    assert 100 * np.mean(right) == pytest.approx(run.result["test_acc"], abs=1e-3)
     assert np.mean(right) > 0.6
 
 
@@ -176,7 +175,7 @@ def test_the_model_is_the_mean_of_the_last_steps_with_statistics_of_its_own(trai
     for name, parameter in network.named_parameters():
         torch.testing.assert_close(parameter, torch.stack([weights[name] for weights in seen[6:]]).mean(0))
     assert {v.item() for name, v in network.state_dict().items() if "num_batches" in name} == {4}
-    assert float(read_csv(run.folder / "metrics.csv")[-1]["val_acc"]) == run.result()["val_acc"]
+    assert float(read_csv(run.folder / "metrics.csv")[-1]["val_acc"]) == run.result["val_acc"]
 
 
 @given(st.integers(0, 99))
@@ -229,7 +228,7 @@ def test_blank_images_stay_finite(level):
 
 def test_runs_of_the_first_release_pool_with_new_ones(train, clean):
     old, new = train(clean, seed=0), train(clean, seed=1)
-    result = old.result()
+    result = old.result
     result["config"] = {k: v for k, v in result["config"].items() if k not in ("frozen", "average", "head_steps")}
     (old.folder / "result.json").write_text(json.dumps(result))
     (comparison,) = compare(read_records([new.folder.parent]))

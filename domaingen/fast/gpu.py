@@ -1,13 +1,29 @@
-"""A training step as a CUDA graph. A small model otherwise leaves a GPU waiting for Python to launch each kernel."""
+"""Fits the training step to a GPU, without changing what it computes.
+
+A small model would leave the GPU waiting for Python to launch each kernel, so its step is replayed as a CUDA graph.
+A large model's activations may not fit, and then they are computed again in the backward pass.
+"""
 
 from collections.abc import Callable, Iterable
 from functools import partial
 
 import torch
+from torch import Tensor
 
-from domaingen.data.batches import Batch, Sampler, Sources
-from domaingen.data.style import Restyled
+from domaingen.data.batches import Batch, Restyled, Sampler, Sources
+from domaingen.errors import note
+from domaingen.hardware import free_memory
 from domaingen.method import Method, Metrics
+from domaingen.networks.network import Network
+
+COPIES_OF_THE_WEIGHTS = 5  # the gradients, Adam's two moments, the average and the best so far
+USABLE_SHARE = 0.7  # of the free memory; the rest is for the images and the kernels' workspace
+
+# A graph replays the same operations for ever. So it is for methods whose step has no branch on time or on values.
+SAME_EVERY_STEP = {
+    *("deepall", "basic_adv", "er", "coral", "cdann", "groupdro", "mixup"),
+    *("mlp", "dann", "disent_final", "disent_latent", "disent_finetune"),
+}
 
 
 class Tape:
@@ -73,11 +89,41 @@ class GraphedUpdate:
 
 def fastest_update(method: Method, sampler: Sampler) -> Callable[[], Metrics]:
     """Some deterministic kernels, and loss scaling, may consult the host, which a graph cannot record."""
-    known_kernels = method.network.kind.fits_a_graph or not sampler.are_images
-    if (
-        sampler.pool.device.type == "cuda"
-        and known_kernels
-        and not (method.options.deterministic or method.scaler.is_enabled())
-    ):
+    network = method.network
+    has_known_kernels = not sampler.are_images or (network.kind.fits_a_graph and not network.recomputes_activations)
+    may_consult_the_host = method.options.deterministic or method.scaler.is_enabled() or not has_known_kernels
+    if sampler.pool.device.type == "cuda" and method.name in SAME_EVERY_STEP and not may_consult_the_host:
         return GraphedUpdate(method, sampler)
     return partial(method.update, Restyled(sampler, method.options))
+
+
+def fit_to_memory(method: Method, device: torch.device) -> None:
+    """Where a step's activations would not fit, a timm model computes them again in the backward pass."""
+    network = method.network
+    if device.type != "cuda" or not hasattr(network.backbone, "set_grad_checkpointing"):
+        return
+    images = method.options.batch_size * (1 if method.pooled else method.k)
+    weights = sum(parameter.nbytes for parameter in network.parameters())
+    needed = COPIES_OF_THE_WEIGHTS * weights + images * activation_bytes(network)
+    if needed > USABLE_SHARE * free_memory(device):
+        note(f"note: a step would take {needed / 1e9:.1f} GB of the GPU, so it recomputes activations instead")
+        network.backbone.set_grad_checkpointing(True)  # type: ignore[operator]
+        network.recomputes_activations = True
+
+
+def activation_bytes(network: Network) -> int:
+    """What the backward pass keeps of each further image."""
+
+    def kept_for(images: int) -> int:
+        sizes = {}
+
+        def count(tensor: Tensor) -> Tensor:
+            sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor
+
+        pixels = torch.zeros(images, *network.spec.input_shape, device=network.scale.device)
+        with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
+            network.eval().features(pixels)  # in evaluation mode it draws no random number and changes no statistic
+        return sum(sizes.values())
+
+    return kept_for(2) - kept_for(1)
