@@ -9,9 +9,15 @@ from domaingen.cli import command_parser
 
 if __name__ == "__main__":  # ahead of the slow imports, so that --help answers at once
     parser = command_parser(__doc__)
-    parser.add_argument("places", nargs="*", type=Path, metavar="RUNS_DIR", help="or a runs.csv (default: runs)")
-    parser.add_argument("--out", type=Path, help="(default: report, inside the first folder of runs)")
-    parser.add_argument("--no-figures", dest="figures", action="store_false", help="write the tables only")
+    parser.add_argument(
+        "places",
+        nargs="*",
+        type=Path,
+        metavar="RUNS_DIR",
+        help="Read the runs in these folders or runs.csv files. The default is runs.",
+    )
+    parser.add_argument("--out", type=Path, help="Write here. The default is report, inside the first folder of runs.")
+    parser.add_argument("--no-figures", dest="figures", action="store_false", help="Write the tables only.")
     arguments = parser.parse_args()
 
 import re
@@ -20,77 +26,54 @@ from collections.abc import Collection, Sequence
 import train_baselines as train_baselines  # tables need every method's name and baselines
 from domaingen.errors import UserError, clear_errors
 from domaingen.reports.comparison import Comparison, compare
-from domaingen.reports.latex import as_latex
 from domaingen.reports.records import read_records, write_records
-from domaingen.reports.tables import Grid, as_markdown, as_text, markdown_text
+from domaingen.reports.tables import Table, as_latex, as_markdown, as_text, markdown_text
 from domaingen.storage import exclusive, slug, write_csv, write_text
 
 
-def sections(comparison: Comparison) -> dict[str, tuple[str, Grid]]:
-    """By a short name: the title and the table."""
-    seeds, paired = "in percent, mean ± std over n seeds", "in points, with 95% intervals over n seeds"
-    grids = {
-        "accuracy": (f"target accuracy {seeds}", comparison.accuracy("test_acc")),
-        "fresh": (f"accuracy on fresh images at the target's angle, {seeds}", comparison.accuracy("fresh_acc")),
-        "paired": (f"paired differences {paired}", comparison.paired_differences()),
-    }
-    if comparison.is_uneven:
-        balanced = "test_balanced_acc"
-        grids["balanced"] = (f"balanced accuracy {seeds}", comparison.accuracy(balanced))
-        grids["paired-balanced"] = (
-            f"paired differences of balanced accuracy {paired}",
-            comparison.paired_differences(balanced),
-        )
-        grids["recall"] = (f"recall of the worst classes {seeds}", comparison.recalls())
-    grids["untested"] = (f"trained with no target; validation accuracy {seeds}", comparison.without_a_target())
-    return {
-        key: (f"{comparison.caption()}: {title}", grid + comparison.left_out(grid[0]))
-        for key, (title, grid) in grids.items()
-        if len(grid) > 1
-    }
-
-
-def write_tables(comparison: Comparison, folder: Path) -> str:
-    grids = sections(comparison)
-    text = "\n\n".join(f"{title}\n\n{as_text(grid)}" for title, grid in grids.values())
-    if mixed := comparison.mixed_code():
-        text += f"\n\nThe code changed between the runs of: {'; '.join(mixed)}. Run their sweep again, with --rerun."
+def write_tables(tables: list[Table], folder: Path, remark: str = "") -> str:
+    """Writes them in each format, and returns the plain text."""
+    folder.mkdir(exist_ok=True)
+    text = "\n\n".join(f"{table.caption}\n\n{as_text(table.grid())}" for table in tables) + remark
     write_text(folder / "table.txt", text + "\n")
-    markdown = (f"{markdown_text(title)}\n\n{as_markdown(grid)}\n" for title, grid in grids.values())
+    markdown = (f"{markdown_text(table.caption)}\n\n{as_markdown(table.grid())}\n" for table in tables)
     write_text(folder / "table.md", "\n".join(markdown))
     name = re.sub(r"[^a-zA-Z0-9]+", "-", folder.name).strip("-")
-    floats = (
-        as_latex(grid, title, f"tab:{name}-{key}", bold_best=not key.startswith(("paired", "recall")))
-        for key, (title, grid) in grids.items()
-    )
-    write_text(folder / "table.tex", "\n".join(floats))
+    write_text(folder / "table.tex", "\n".join(as_latex(table, f"tab:{name}-{table.key}") for table in tables))
+    return text
+
+
+def report_on(comparison: Comparison, folder: Path, figures: bool) -> str:
+    mixed = "; ".join(comparison.mixed_code())
+    remark = f"\n\nThe code changed between the runs of: {mixed}. Run their sweep again." if mixed else ""
+    text = write_tables(comparison.tables(), folder, remark)
     write_csv(folder / "table.csv", comparison.long_form())
+    if figures:
+        from domaingen.reports.figures import draw_figures  # slow to import
+
+        draw_figures(comparison, folder)
     return text
 
 
 def report(places: Sequence[Path], out: Path, figures: bool = True, show: Collection[str] | None = None) -> str:
     """Writes everything under `out` and returns the tables; with `show`, only those that hold one of those runs."""
-    texts, kept = [], out / "runs.csv"
-    if missing := [place for place in places if not place.exists()]:
-        raise UserError(f"there is no {missing[0]}. Give the --out folder of some runs, or a runs.csv.")
+    for place in places:
+        if not place.exists():
+            raise UserError(f"there is no {place}. Give the --out folder of some runs, or a runs.csv.")
+    kept = out / "runs.csv"
+    texts = []
     with exclusive(out):
         records = read_records([kept, *places] if kept.exists() else places)
         write_records(kept, records)
         for comparison in compare(records):
             if show is None or any(record.name in show for record in comparison.records):
                 folder = out / f"{slug(comparison.dataset)}-{comparison.data_hash[:6]}"
-                folder.mkdir(exist_ok=True)
-                texts.append(write_tables(comparison, folder))
-                if figures:
-                    from domaingen.reports.figures import draw_figures  # slow to import
-
-                    draw_figures(comparison, folder)
+                texts.append(report_on(comparison, folder, figures))
     return "\n\n".join([*texts, f"{len(records)} run(s) in {kept}, with the tables beside it"])
 
 
 if __name__ == "__main__":
     given = arguments.places or [Path("runs")]
+    first_folder = next(filter(Path.is_dir, given), Path("runs"))
     with clear_errors():
-        print(
-            report(given, arguments.out or next(filter(Path.is_dir, given), Path("runs")) / "report", arguments.figures)
-        )
+        print(report(given, arguments.out or first_folder / "report", arguments.figures))

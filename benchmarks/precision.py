@@ -63,7 +63,11 @@ def main() -> None:
         for score in ("val_acc", "test_acc"):
             fp32, bf16 = ([result[score] for result in found] for found in results.values())
             difference = mean_and_interval([b - a for a, b in zip(fp32, bf16, strict=True)])
-            cells = {"fp32": mean_and_spread(fp32), "bf16": mean_and_spread(bf16), "difference": f"bf16 {difference}"}
+            cells = {
+                "fp32": str(mean_and_spread(fp32)),
+                "bf16": str(mean_and_spread(bf16)),
+                "difference": f"bf16 {difference}",
+            }
             rows.append({"job": job, "score": score, **cells, "arithmetic": "native" if native else "emulated"})
     print(as_text([list(rows[0]), *(list(row.values()) for row in rows)]))
     if arguments.csv:

@@ -2,197 +2,274 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from statistics import mean, stdev
 from typing import Any
 
 from domaingen.options import NO_TARGET
-from domaingen.reports.grouping import Setting, rows_of, same_data
+from domaingen.reports.grouping import ByRun, Series, same_data, series_of, title_of
 from domaingen.reports.published import TABLES, published_scores
 from domaingen.reports.records import Record
+from domaingen.reports.tables import Cell, Number, Row, Table
 
-MISSING, GUESSING = "missing", " no better than guessing"
-RECALL_ROWS = 24  # shared among the methods, each with its worst classes
+MISSING = "missing"
+RECALL_ROWS = 24  # they are shared among the methods, each of which shows its worst classes
 
-Scores = dict[tuple[str, int], float]  # by target and seed
+Summarise = Callable[[list[float], list[str]], Number]  # takes a value for each seed, and the targets that they cover
 
 
-def over_targets(scores: Scores, targets: Sequence[str]) -> list[float]:
+def over_targets(scores: ByRun, targets: Sequence[str]) -> list[float]:
     """For each seed that has all of `targets`, its mean over them."""
     seeds = sorted({seed for _, seed in scores if all((target, seed) in scores for target in targets)})
     return [mean(scores[target, seed] for target in targets) for seed in seeds if targets]
 
 
-def mean_and_spread(values: Sequence[float]) -> str:
-    if not values:
-        return MISSING
-    return f"{mean(values):.2f}" + (f" ± {stdev(values):.2f}" if len(values) > 1 else "") + f" (n={len(values)})"
+def mean_and_spread(values: Sequence[float]) -> Number:
+    return Number(mean(values), stdev(values) if len(values) > 1 else None, len(values))
 
 
-def mean_and_interval(differences: Sequence[float]) -> str:
-    """With Student's 95% interval over seeds."""
+def mean_and_interval(differences: Sequence[float], resolution: float = 0.0) -> Number:
+    """Student's 95% interval over seeds. Seeds can agree by chance, so it is at least `resolution` either way."""
+    from scipy.special import stdtrit  # slow to import
+
     n = len(differences)
-    if n < 2:
-        return f"{differences[0]:+z.2f} (n=1)" if n else MISSING
-    from scipy.special import stdtrit
-
-    centre, margin = mean(differences), stdtrit(n - 1, 0.975) * stdev(differences) / n**0.5
-    return f"{centre:+z.2f} [{centre - margin:+z.2f}, {centre + margin:+z.2f}] (n={n})"
-
-
-def _validation(setting: Setting, score: str) -> str:
-    values = over_targets(setting.scores(score), sorted(setting.targets))
-    guessing = sum(bool(record.get("guessing")) for record in setting.records)
-    return (mean_and_spread(values) if values else "") + (f", {guessing} run(s){GUESSING}" if guessing else "")
+    margin = max(resolution, stdtrit(n - 1, 0.975) * stdev(differences) / n**0.5) if n > 1 else None
+    return Number(mean(differences), margin, n, is_difference=True)
 
 
 @dataclass
 class Comparison:
-    """All the settings that were run on one version of one dataset."""
+    """All the commands that were run on one version of one dataset."""
 
     dataset: str
     data_hash: str
     targets: list[str]
-    settings: list[Setting]
-    untested: list[Setting]  # those with --target none
+    tested: list[Series]
+    untested: list[Series]  # those with --target none
     has_other_versions: bool = False
-
-    def columns(self, setting: Setting) -> list[tuple[str | None, list[str]]]:
-        """Each target, then the mean, with the targets that it covers. A row with --sources covers those it has."""
-        own = sorted(setting.targets) if setting.config["sources"] else self.targets
-        return [*((target, [target] if target in own else []) for target in self.targets), (None, own)]
-
-    def cells(self, setting: Setting, scores: Scores, describe: Callable[[Sequence[float]], str]) -> list[str]:
-        return [describe(over_targets(scores, covered)) if covered else "" for _, covered in self.columns(setting)]
-
-    def header(self, first: str) -> list[str]:
-        return [first, *self.targets, "mean"]
 
     @property
     def records(self) -> list[Record]:
-        return [record for setting in self.settings + self.untested for record in setting.records]
+        return [record for series in self.tested + self.untested for record in series.records]
 
     @property
     def is_uneven(self) -> bool:
         return any(record.get("test_is_uneven") or record.get("val_is_uneven") for record in self.records)
 
-    def accuracy(self, score: str) -> list[list[str]]:
-        """With the same score on source validation, where there is one."""
-        on_val, grid = score.replace("test", "val"), [self.header("method")]
-        has_val = on_val != score and any(setting.scores(on_val) for setting in self.settings)
-        grid[0] += ["validation"] if has_val else []
-        for setting in filter(lambda setting: setting.scores(score), self.settings):
-            row = [setting.label, *self.cells(setting, setting.scores(score), mean_and_spread)]
-            grid.append([*row, _validation(setting, on_val)] if has_val else row)
-            if score == "test_acc":
-                grid += [row + [""] * (len(grid[0]) - len(row)) for row in self._beside_the_paper(setting)]
-        return grid
-
-    def _beside_the_paper(self, setting: Setting) -> list[list[str]]:
-        claims = [published_scores(setting.config, setting.overrides, run["n_train"]) for run in setting.records]
-        if not all(title for title, _ in claims):
-            meant_as_the_papers = self.is_published and setting.config.get("recipe", "paper") == "paper"
-            return [["  (shortened or off-protocol)"]] if meant_as_the_papers else []
-        title, published = claims[0]
-        theirs, gaps = [f"  paper ({title})"], ["  gap"]
-        for target, covered in self.columns(setting):
-            ours, paper = over_targets(setting.scores(), covered), published.get(target)
-            theirs.append(f"{paper:.2f}" if paper else "")
-            gaps.append(f"{mean(ours) - paper:+z.2f}" if ours and paper else "")
-        return [theirs, gaps]
-
-    def recalls(self) -> list[list[str]]:
-        grid, at_most = [self.header("method: class")], max(2, RECALL_ROWS // max(1, len(self.settings)))
-        for setting in self.settings:
-            by_class: dict[str, Scores] = defaultdict(dict)
-            for record in setting.records:
-                for name, recall in (record.get("test_recall") or {}).items():
-                    by_class[name][record["target"], record["seed"]] = recall
-            for name in sorted(by_class, key=lambda name: mean(by_class[name].values()))[:at_most]:
-                grid.append([f"{setting.label}: {name}", *self.cells(setting, by_class[name], mean_and_spread)])
-        return grid
-
-    def left_out(self, header: list[str]) -> list[list[str]]:
-        """Rows that end a table with this header: how many images the leak guard took out of each set."""
-        labels = defaultdict(list)
-        for setting in self.settings if "mean" in header else self.untested:
-            counts = {target: count for target, (count, _) in setting.test_sets.items()}
-            counts["validation"] = max(record.left_out("val") for record in setting.records)
-            labels[tuple(counts.get(column, 0) for column in header[1:])].append(setting.label)
-        rows = []
-        for cells, names in labels.items():
-            title = "images left out" + (f" of {', '.join(names)}" if len(labels) > 1 else "")
-            if any(cells):
-                rows.append([title, *(str(count or "") for count in cells)])
-        return rows
-
-    def without_a_target(self) -> list[list[str]]:
-        scores = {"val_acc": "validation"} | ({"val_balanced_acc": "balanced"} if self.is_uneven else {})
-        rows = ([it.label, *(_validation(it, score) or MISSING for score in scores)] for it in self.untested)
-        return [["method", *scores.values()], *rows]
-
-    def paired_differences(self, score: str = "test_acc") -> list[list[str]]:
-        grid = [self.header("difference")]
-        for setting, baseline in product(self.settings, repeat=2):
-            if name := setting.measured_against(baseline):
-                ours, theirs = setting.scores(score), baseline.scores(score)
-                comparable = dict(setting.test_sets.items() & baseline.test_sets.items())
-                differences = {
-                    run: ours[run] - theirs[run] for run in ours.keys() & theirs.keys() if run[0] in comparable
-                }
-                cells, paired = self.cells(setting, differences, mean_and_interval), sorted(dict(differences.keys()))
-                if cells[-1] == MISSING and len(paired) > 1 and (partial := over_targets(differences, paired)):
-                    cells[-1] = f"{mean_and_interval(partial)} on {len(paired)} targets"
-                if differences:
-                    grid.append([f"{setting.label} minus {name}", *cells])
-        return grid
-
-    def long_form(self) -> list[dict[str, Any]]:
-        """One row of plain numbers for each cell of the accuracy table."""
-        rows = []
-        for setting in self.settings + self.untested:
-            is_tested = NO_TARGET not in setting.targets
-            for target, covered in self.columns(setting) if is_tested else [(NO_TARGET, [NO_TARGET])]:
-                values = over_targets(setting.scores(), covered)
-                row: dict[str, Any] = {"dataset": self.dataset, "method": setting.label, "target": target or "(mean)"}
-                row["mean"] = round(mean(values), 2) if values else None
-                row |= {"std": round(stdev(values), 2) if len(values) > 1 else None, "n": len(values)}
-                for score in ("val_acc", "val_balanced_acc", "test_balanced_acc", "test_ece"):
-                    others = over_targets(setting.scores(score), covered)
-                    row[score] = round(mean(others), 4) if others else None
-                row["guessing"] = sum(bool(run.get("guessing")) for run in setting.records if run["target"] in covered)
-                row["n_left_out"] = sum(setting.test_sets.get(name, (0, ""))[0] for name in covered)
-                rows += [row] if covered else []
-        return rows
-
-    def mixed_code(self) -> list[str]:
-        """The rows whose runs did not all have the same method and network code."""
-        codes = (
-            {(r["config"].get("backbone"), r["code"]) for r in it.records if r.get("code")} for it in self.settings
-        )
-        return [it.label for it, own in zip(self.settings, codes, strict=True) if len(own) > len(dict(own))]
-
     @property
     def is_published(self) -> bool:
         return any(table.dataset == self.dataset for table in TABLES)
 
-    def caption(self) -> str:
+    @property
+    def name(self) -> str:
         version = f", data {self.data_hash[:6]}" if self.has_other_versions else ""
         return self.dataset + version + ("" if self.is_published else " (not a benchmark of the papers)")
 
+    def tables(self) -> list[Table]:
+        """Those that have any rows."""
+        tables = [
+            self.accuracy("test_acc", "accuracy", "target accuracy"),
+            self.accuracy("fresh_acc", "fresh", "accuracy on fresh images at the target's angle,"),
+            self.paired_differences("test_acc", "paired", "paired differences"),
+            self.paired_differences("fresh_acc", "paired-fresh", "paired differences on fresh images"),
+        ]
+        if self.is_uneven:
+            tables += [
+                self.accuracy("test_balanced_acc", "balanced", "balanced accuracy"),
+                self.paired_differences(
+                    "test_balanced_acc", "paired-balanced", "paired differences of balanced accuracy"
+                ),
+                self.recalls(),
+            ]
+        tables = [table for table in tables if table.rows]
+        for table in tables:
+            table.rows += images_left_out(self.tested, table.header)
+        if self.untested:
+            tables.append(self.without_a_target())
+        return tables
+
+    def by_target(self, key: str, title: str, first_column: str, marks_best: bool = True) -> Table:
+        return Table(key, f"{self.name}: {title}", [first_column, *self.targets, "mean"], marks_best=marks_best)
+
+    def targets_of(self, series: Series) -> list[str]:
+        """Those that it should have. A row with --sources has only some."""
+        return sorted(series.targets) if series.key["sources"] else self.targets
+
+    def cells(self, series: Series, scores: ByRun, summarise: Summarise) -> list[Cell]:
+        """One for each target, and then the mean. A mean that lacks a target says so."""
+
+        def cell(targets: list[str]) -> Cell:
+            values = over_targets(scores, targets)
+            return summarise(values, targets) if values else MISSING
+
+        expected = self.targets_of(series)
+        cells = [cell([target]) if target in expected else "" for target in self.targets]
+        present = sorted({target for target, _ in scores})
+        overall = cell(present)
+        if present == expected:
+            return [*cells, overall]
+        if len(present) > 1 and isinstance(overall, Number):
+            return [*cells, replace(overall, remark=f"on {len(present)} targets")]
+        return [*cells, MISSING]
+
+    def accuracy(self, score: str = "test_acc", key: str = "", title: str = "") -> Table:
+        """It ends with the same score on source validation, where there is one."""
+        table = self.by_target(key, f"{title} in percent", "method")
+        on_val = score.replace("test", "val")
+        has_val = on_val != score and any(series.scores(on_val) for series in self.tested)
+        if has_val:
+            table.header.append("validation")
+        for series in self.tested:
+            if not series.scores(score):
+                continue
+            cells = self.cells(series, series.scores(score), lambda values, _: mean_and_spread(values))
+            if has_val:
+                cells.append(validation(series, on_val))
+            table.rows.append(Row(series.label, cells, series.title))
+            if score == "test_acc":
+                table.rows += self.beside_the_paper(series, cells)
+        return table
+
+    def beside_the_paper(self, series: Series, ours: list[Cell]) -> list[Row]:
+        claims = [published_scores(series.key, series.changed, record["n_train"]) for record in series.records]
+        if not all(title for title, _ in claims):
+            is_meant_as_the_papers = self.is_published and series.key.get("recipe", "paper") == "paper"
+            return [Row("  (shortened or off-protocol)", [])] if is_meant_as_the_papers else []
+        title, published = claims[0]
+        theirs: list[Cell] = []
+        gaps: list[Cell] = []
+        for target, cell in zip([*self.targets, None], ours, strict=False):
+            paper = published.get(target)
+            theirs.append(Number(paper) if paper else "")
+            if paper and isinstance(cell, Number) and not cell.remark:
+                gaps.append(Number(cell.value - paper, is_difference=True))
+            else:
+                gaps.append("")
+        return [Row(f"  paper ({title})", theirs), Row("  gap", gaps)]
+
+    def recalls(self) -> Table:
+        table = self.by_target("recall", "recall of the worst classes in percent", "method: class", marks_best=False)
+        shown = max(2, RECALL_ROWS // max(1, len(self.tested)))
+        for series in self.tested:
+            by_class: dict[str, ByRun] = defaultdict(dict)
+            for record in series.records:
+                for name, recall in (record.get("test_recall") or {}).items():
+                    by_class[name][record["target"], record["seed"]] = recall
+            for name in sorted(by_class, key=lambda name: mean(by_class[name].values()))[:shown]:
+                cells = self.cells(series, by_class[name], lambda values, _: mean_and_spread(values))
+                table.rows.append(Row(f"{series.label}: {name}", cells, f"{series.title}: {name}"))
+        return table
+
+    def without_a_target(self) -> Table:
+        titles = {"val_acc": "validation"}
+        if self.is_uneven:
+            titles["val_balanced_acc"] = "balanced"
+        title = f"{self.name}: trained with no target; validation accuracy in percent"
+        table = Table("untested", title, ["method", *titles.values()])
+        for series in self.untested:
+            table.rows.append(
+                Row(series.label, [validation(series, score) or MISSING for score in titles], series.title)
+            )
+        table.rows += images_left_out(self.untested, table.header)
+        return table
+
+    def paired_differences(self, score: str = "test_acc", key: str = "", title: str = "") -> Table:
+        """Runs are paired by target and seed, and only where their test sets are the same."""
+        table = self.by_target(key, f"{title} in points", "difference", marks_best=False)
+        test_sizes = {record["target"]: record.get("n_test") for record in self.records}
+
+        def summarise(differences: list[float], targets: list[str]) -> Number:
+            one_image = max(100 / test_sizes[target] if test_sizes[target] else 0 for target in targets) / len(targets)
+            return mean_and_interval(differences, one_image)
+
+        for series, baseline in product(self.tested, repeat=2):
+            if not series.has_baseline(baseline):
+                continue
+            ours = series.scores(score)
+            theirs = baseline.scores(score)
+            comparable = dict(series.test_sets.items() & baseline.test_sets.items())
+            differences = {run: ours[run] - theirs[run] for run in ours.keys() & theirs.keys() if run[0] in comparable}
+            if not differences:
+                continue
+            is_another_method = baseline.method != series.method
+            label = f"{series.label} minus {baseline.method if is_another_method else baseline.label}"
+            in_print = f"{series.title} minus {title_of(baseline.method) if is_another_method else baseline.title}"
+            table.rows.append(Row(label, self.cells(series, differences, summarise), in_print))
+        return table
+
+    def long_form(self) -> list[dict[str, Any]]:
+        """A row of plain numbers for each cell of the accuracy table."""
+        rows = []
+        for series in self.tested:
+            targets = self.targets_of(series)
+            rows += [self.plain_numbers(series, target, [target]) for target in targets]
+            rows.append(self.plain_numbers(series, "(mean)", targets))
+        return rows + [self.plain_numbers(series, NO_TARGET, [NO_TARGET]) for series in self.untested]
+
+    def plain_numbers(self, series: Series, column: str, targets: list[str]) -> dict[str, Any]:
+        values = over_targets(series.scores(), targets)
+        row: dict[str, Any] = {"dataset": self.dataset, "method": series.label, "target": column}
+        row["mean"] = round(mean(values), 2) if values else None
+        row["std"] = round(stdev(values), 2) if len(values) > 1 else None
+        row["n"] = len(values)
+        for score in ("val_acc", "val_balanced_acc", "test_balanced_acc", "test_ece"):
+            values = over_targets(series.scores(score), targets)
+            row[score] = round(mean(values), 4) if values else None
+        row["guessing"] = sum(bool(record.get("guessing")) for record in series.records if record["target"] in targets)
+        row["n_left_out"] = sum(count for target, (count, _) in series.test_sets.items() if target in targets)
+        return row
+
+    def mixed_code(self) -> list[str]:
+        """The rows whose runs did not all have the same code. Format 2 had a hash for each backbone."""
+        labels = []
+        for series in self.tested:
+            codes = defaultdict(set)
+            for record in series.records:
+                if record.get("code"):
+                    codes[record["config"].get("backbone")].add(record["code"])
+            if any(len(versions) > 1 for versions in codes.values()):
+                labels.append(series.label)
+        return labels
+
+
+def validation(series: Series, score: str) -> Cell:
+    values = over_targets(series.scores(score), sorted(series.targets))
+    if not values:
+        return ""
+    guessing = sum(bool(record.get("guessing")) for record in series.records)
+    return replace(mean_and_spread(values), remark=f"{guessing} run(s) no better than guessing" if guessing else "")
+
+
+def images_left_out(rows: list[Series], header: list[str]) -> list[Row]:
+    """The rows that end a table: how many images the leak guard took out of each set."""
+    labels_by_counts = defaultdict(list)
+    for series in rows:
+        counts = {target: count for target, (count, _) in series.test_sets.items()}
+        counts["validation"] = max(record.left_out("val") for record in series.records)
+        labels_by_counts[tuple(counts.get(column, 0) for column in header[1:])].append(series.label)
+    last_rows = []
+    for cells, labels in labels_by_counts.items():
+        whose = f" of {', '.join(labels)}" if len(labels_by_counts) > 1 else ""
+        if any(cells):
+            last_rows.append(Row(f"images left out{whose}", [str(count or "") for count in cells]))
+    return last_rows
+
 
 def compare(records: Iterable[Record]) -> list[Comparison]:
-    tables, comparisons = sorted(same_data(records), key=lambda table: table[0]["dataset"]), []
+    tables = sorted(same_data(records), key=lambda table: table[0]["dataset"])
     versions = Counter(table[0]["dataset"] for table in tables)
+    comparisons = []
     for table in tables:
-        rows, dataset = rows_of(table), table[0]["dataset"]
-        tested = [row for row in rows if NO_TARGET not in row.targets]
-        targets = {target for row in tested for target in row.targets}
-        targets |= {
-            name for row in tested if not row.config["sources"] for run in row.records for name in run["sources"]
-        }
-        untested = [row for row in rows if NO_TARGET in row.targets]
+        dataset = table[0]["dataset"]
+        rows = series_of(table)
+        tested = [series for series in rows if series.is_tested]
+        untested = [series for series in rows if not series.is_tested]
+        targets = set()
+        for series in tested:
+            targets |= series.targets
+            if not series.key["sources"]:  # then its sources are targets too, which may be missing
+                targets |= {name for record in series.records for name in record["sources"]}
         comparisons.append(
             Comparison(dataset, table[0]["data_hash"], sorted(targets), tested, untested, versions[dataset] > 1)
         )

@@ -1,9 +1,11 @@
 """The papers' figures, from run folders: samples, training curves, t-SNE and confusion matrices."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from math import ceil
 from pathlib import Path
 from textwrap import fill
-from typing import Any
 
 import numpy as np
 from matplotlib import colormaps
@@ -14,92 +16,169 @@ from matplotlib.ticker import LogFormatter
 from domaingen.errors import note
 from domaingen.logs import replace_images
 from domaingen.reports.comparison import Comparison
-from domaingen.reports.latex import with_real_names
+from domaingen.reports.grouping import title_of
 from domaingen.reports.plotting import contact_sheet, label, new_figure, save_figure
 from domaingen.reports.records import Record
-from domaingen.storage import DAMAGED_ARRAYS, digest, read_table
+from domaingen.storage import DAMAGED_ARRAYS, digest, read_table, slug
 
 PAPERS_TARGETS = ("photo", "mnist_m")  # the ones that their figures show
-MAX_LEGEND, MAX_CONFUSION_CLASSES = 20, 40
-CURVES = {
+ER_FAMILY = ("deepall", "basic_adv", "er")
+DISENTANGLING = ("disent_final", "disent_latent")
+MAX_LEGEND = 20
+MAX_CONFUSION_CLASSES = 40
+# Any other metric that a method logs is plotted under its own name.
+CURVE_TITLES = {
     "loss_cls": "classification loss",
     "batch_acc": "training accuracy (%)",
     "val_acc": "source validation accuracy (%)",
-    "loss_adv": "adversarial loss (Eq. 2)",
-    "discriminator_acc": "domain read from the features (%)",
+    "loss_adv": "adversarial loss (ER, Eq. 2)",
+    "discriminator_acc": "the adversary's accuracy (%)",
     "loss_er": "entropy regularization (Eq. 7)",
     "loss_cel_own": "experts on their own domain (Eq. 9)",
     "loss_cel_cross": "experts on the other domains (Eq. 9)",
+    "loss_dom": "domain loss (DisEnt, Eq. 2)",
+    "domain_head_acc": "the domain head's accuracy (%)",
 }
 
-Shown = list[tuple[str, Record, Path]]  # for each method: its label, its run and that run's folder
+
+@dataclass
+class Shown:
+    """A run that the figures show."""
+
+    title: str
+    record: Record
+    folder: Path
+
+    @property
+    def method(self) -> str:
+        return self.record["method"]
+
+    @property
+    def is_neural(self) -> bool:
+        return "backbone" in self.record["config"]
+
+    @property
+    def domains(self) -> list[str]:
+        return [*self.record["sources"], f"{self.record['target']} (target)"]
+
+    def table(self, name: str) -> list[dict[str, str]]:
+        path = self.folder / name
+        if not path.exists():
+            return []
+        table = read_table(path, ())
+        return [{table.titles[column]: cell for column, cell in row.items()} for row in table.rows.values()]
+
+    @cached_property
+    def sample(self) -> dict[str, np.ndarray]:
+        path = self.folder / "sample.npz"
+        try:
+            with path.open("rb") as file, np.load(file) as sample:
+                return dict(sample)
+        except DAMAGED_ARRAYS:
+            note(f"note: {path} is missing or damaged, so the samples and t-SNE leave that run out")
+            return {}
 
 
-def _read_csv(path: Path) -> list[dict[str, str]]:
-    return list(read_table(path, ()).rows.values()) if path.exists() else []
+def draw_figures(comparison: Comparison, folder: Path) -> None:
+    """As PNG and PDF files, and in TensorBoard. They are drawn again only when the runs that they show change."""
+    shown = choose_runs(comparison)
+    stamp = folder / f".figures-{digest([(run.title, run.record.name, run.record.finished_at) for run in shown])}"
+    is_up_to_date = stamp.exists() and all((folder / name).exists() for name in stamp.read_text().split())
+    if is_up_to_date or not shown:
+        return
+    for outdated in folder.glob(".figures-*"):
+        outdated.unlink()
+    paths = []
+    for name, figure in figures_of(shown):
+        paths += [save_figure(figure, folder / f"{name}.{kind}") for kind in ("png", "pdf")]
+    replace_images(folder, [path for path in paths if path.suffix == ".png"])
+    stamp.write_text(" ".join(path.name for path in paths))
 
 
-def _read_sample(folder: Path) -> dict[str, np.ndarray]:
-    try:
-        with (folder / "sample.npz").open("rb") as file, np.load(file) as sample:
-            return dict(sample)
-    except DAMAGED_ARRAYS:
-        note(f"note: {folder / 'sample.npz'} is missing or damaged, so the samples and t-SNE leave that run out")
-        return {}
+def choose_runs(comparison: Comparison) -> list[Shown]:
+    """One target, and for each method the row with the most runs, at its first seed."""
+    present = [record["target"] for record in comparison.records if record.folder]
+    target = max(comparison.targets, key=lambda name: (present.count(name), name in PAPERS_TARGETS), default="")
+    shown = []
+    for method in dict.fromkeys(series.method for series in comparison.tested):
+        rows = [series for series in comparison.tested if series.method == method]
+        rows.sort(key=lambda series: (-len(series.records), len(series.changed)))
+        runs = [
+            Shown(series.title, record, record.folder)
+            for series in rows
+            for record in sorted(series.records, key=lambda record: record["seed"])
+            if record.folder and record["target"] == target
+        ]
+        shown += runs[:1]
+    # Runs on other sources have other domains, and perhaps other classes.
+    return [run for run in shown if run.domains == shown[0].domains]
 
 
-def _heading(shown: Shown) -> str:
-    seeds = sorted({record["seed"] for _, record, _ in shown})
-    return f"Target {label(shown[0][1]['target'])}, seed {', '.join(map(str, seeds))}"
+def figures_of(shown: list[Shown]) -> Iterator[tuple[str, Figure]]:
+    with_curves = [run for run in shown if run.is_neural and run.table("metrics.csv")]
+    if with_curves:
+        yield "training_curves", training_curves(with_curves)
+
+    sampled = [run for run in shown if run.is_neural and run.sample]
+    if sampled and sampled[0].sample["images"].ndim == 4:
+        yield "samples", sample_images(sampled[0])
+    of_er = [(title_of(run.method), run, slice(None)) for run in sampled if run.method in ER_FAMILY]
+    if of_er:
+        yield "tsne_er", tsne_panels(of_er)
+    halves = []
+    for run in sampled:
+        if run.method in DISENTANGLING:
+            border = int(run.sample["invariant_dim"])
+            halves.append((f"{title_of(run.method)}\ninvariant half", run, slice(border)))
+            halves.append((f"{title_of(run.method)}\ndomain half", run, slice(border, None)))
+        elif run.method not in ER_FAMILY:
+            yield f"tsne_{slug(run.method)}", tsne_panels([(title_of(run.method), run, slice(None))])
+    if halves:
+        yield "tsne_disent", tsne_panels(halves)
+
+    if len(shown[0].record["classes"]) <= MAX_CONFUSION_CLASSES:
+        yield "confusion", confusion_matrices(shown)
 
 
-def _choose_runs(comparison: Comparison) -> Shown:
-    """One target, and for each method the setting with the most runs, at its first seed."""
-    present = [r["target"] for setting in comparison.settings for r in setting.records if r.folder]
-    if not present:
-        return []
-    target = max(comparison.targets, key=lambda name: (present.count(name), name in PAPERS_TARGETS))
-    shown = {}
-    for setting in sorted(comparison.settings, key=lambda it: (len(it.records), -len(it.overrides))):
-        for record in sorted(setting.records, key=lambda record: -record["seed"]):
-            if record.folder and record["target"] == target:
-                shown[setting.method] = (setting.label, record, record.folder)
-    return [
-        shown[method] for method in dict.fromkeys(setting.method for setting in comparison.settings) if method in shown
-    ]
+def heading(shown: list[Shown]) -> str:
+    seeds = sorted({run.record["seed"] for run in shown})
+    return f"Target {label(shown[0].record['target'])}, seed {', '.join(map(str, seeds))}"
 
 
-def _domain_names(record: Record) -> list[str]:
-    return [*record["sources"], f"{record['target']} (target)"]
+def sample_images(run: Shown) -> Figure:
+    images = run.sample["images"]
+    return contact_sheet({name: list(images[run.sample["image_domains"] == i]) for i, name in enumerate(run.domains)})
 
 
-def training_curves(shown: Shown) -> Figure:
-    curves = {
-        fill(label(with_real_names(name), 80), 40): _read_csv(folder / "metrics.csv") for name, _, folder in shown
-    }
-    columns = [name for name in CURVES if any(row.get(name) for rows in curves.values() for row in rows)]
-    across = min(3, len(columns))
-    down, legend_rows = -(-len(columns) // across), -(-len(curves) // across)
-    heading = _heading(shown)
-    figure = new_figure(3.6 * across, 2.6 * down + 0.4 + 0.35 * legend_rows)
-    for place, column in enumerate(columns, 1):
-        axes = figure.add_subplot(down, across, place, title=CURVES[column], xlabel="epoch")
-        for i, (name, rows) in enumerate(curves.items()):
-            points = np.array([(float(row["epoch"]), float(row[column])) for row in rows if row.get(column)])
-            style: dict[str, Any] = {
-                "color": f"C{i}",
-                "linestyle": "-" if i < 10 else "--",
-                "marker": "." if len(points) < 3 else "",
-            }
-            axes.plot(*points.reshape(-1, 2).T, label=name, linewidth=1, **style)
-    figure.axes[0].set_yscale("log")
-    figure.axes[0].yaxis.set(major_formatter="{x:g}", minor_formatter=LogFormatter())  # the default needs math text
-    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=across, frameon=False)
-    figure.suptitle(heading)
+def training_curves(shown: list[Shown]) -> Figure:
+    curves = [run.table("metrics.csv") for run in shown]
+    logged = dict.fromkeys(name for rows in curves for row in rows for name in row if row[name])
+    own = [name for name in logged if name not in ("step", "epoch", "lr") and not name.startswith("val_")]
+    metrics = list(dict.fromkeys([*(name for name in CURVE_TITLES if name in logged), *own]))
+    across = min(3, len(metrics))
+    down = ceil(len(metrics) / across)
+    names = [fill(label(run.title, 80), 40) for run in shown]
+    titles = [label(CURVE_TITLES.get(name, name)) for name in metrics]
+    title = heading(shown)
+    figure = new_figure(3.6 * across, 2.6 * down + 0.4 + 0.35 * ceil(len(shown) / across))
+    for place, metric in enumerate(metrics):
+        axes = figure.add_subplot(down, across, place + 1, title=titles[place], xlabel="epoch")
+        for i, rows in enumerate(curves):
+            epochs = [float(row["epoch"]) for row in rows if row.get(metric)]
+            values = [float(row[metric]) for row in rows if row.get(metric)]
+            line = "-" if i < 10 else "--"  # there are ten colours
+            marker = "." if len(epochs) < 3 else ""
+            axes.plot(epochs, values, line + marker, color=f"C{i}", label=names[i], linewidth=1)
+    first = figure.axes[0]
+    if metrics[0] == "loss_cls":
+        first.set_yscale("log")
+        first.yaxis.set(major_formatter="{x:g}", minor_formatter=LogFormatter())  # the default needs math text
+    figure.legend(*first.get_legend_handles_labels(), loc="outside lower center", ncols=across, frameon=False)
+    figure.suptitle(title)
     return figure
 
 
-def _embed(features: np.ndarray) -> np.ndarray:
+def embed(features: np.ndarray) -> np.ndarray:
     from sklearn.manifold import TSNE  # slow to import
 
     if len(features) < 5 or features.shape[1] < 2 or not np.ptp(features, axis=0).any():
@@ -107,111 +186,61 @@ def _embed(features: np.ndarray) -> np.ndarray:
     return TSNE(perplexity=min(30, len(features) // 3), max_iter=500, random_state=0).fit_transform(features)
 
 
-def _scatter(axes: Axes, points: np.ndarray, groups: np.ndarray, names: Sequence[str], legend: bool) -> None:
+def scatter(axes: Axes, points: np.ndarray, groups: np.ndarray, names: Sequence[str], has_legend: bool) -> None:
     palette = colormaps["tab10" if len(names) <= 10 else "tab20"]
-    x, y = points.T
-    marks = [
-        axes.scatter(x[groups == i], y[groups == i], s=5, color=palette(i % palette.N), linewidths=0)
-        for i in range(len(names))
-    ]
+    marks = []
+    for i in range(len(names)):
+        x, y = points[groups == i].T
+        marks.append(axes.scatter(x, y, s=5, color=palette(i % palette.N), linewidths=0))
     axes.set(xticks=[], yticks=[])
-    if legend and len(names) <= MAX_LEGEND:
+    if has_legend and len(names) <= MAX_LEGEND:
         axes.legend(marks, names, loc="center left", bbox_to_anchor=(1, 0.5), markerscale=2.5, frameon=False)
 
 
-def tsne_panels(panels: list[tuple[str, np.ndarray, Any]], record: Record) -> Figure:
-    """A column for each set of features: coloured by class above, and by domain below."""
-    classes, domains = list(map(label, record["classes"])), list(map(label, _domain_names(record)))
+def tsne_panels(panels: list[tuple[str, Shown, slice]]) -> Figure:
+    """A column for each run's features, or a slice of them: coloured by class above, and by domain below."""
+    _, first, _ = panels[0]
+    classes = list(map(label, first.record["classes"]))
+    domains = list(map(label, first.domains))
     titles = ["\n".join(map(label, title.split("\n"))) for title, _, _ in panels]
     figure = new_figure(2.8 * len(panels) + 1.6, 5.8)
     grid = figure.subplots(2, len(panels), squeeze=False)
-    for i, (_, features, sample) in enumerate(panels):
-        points, last = _embed(features), i == len(panels) - 1
-        _scatter(grid[0, i], points, sample["labels"], classes, last)
-        _scatter(grid[1, i], points, sample["domains"], domains, last)
+    for i, (_, run, units) in enumerate(panels):
+        points = embed(run.sample["features"][:, units])
+        is_last = i == len(panels) - 1
+        scatter(grid[0, i], points, run.sample["labels"], classes, is_last)
+        scatter(grid[1, i], points, run.sample["domains"], domains, is_last)
         grid[0, i].set_title(titles[i])
     grid[0, 0].set_ylabel("t-SNE by class")
     grid[1, 0].set_ylabel("t-SNE by domain")
     return figure
 
 
-def confusion_matrices(shown: Shown) -> Figure:
-    classes = shown[0][1]["classes"]
-    names, titles = (
-        list(map(label, classes)),
-        [f"{with_real_names(record['method'])}: {record['test_acc']:.1f}%" for _, record, _ in shown],
-    )
-    heading = f"{_heading(shown)}: images of each true class (rows) by predicted class"
-    index, columns = {name: i for i, name in enumerate(classes)}, min(4, len(shown))
-    rows, side = -(-len(shown) // columns), 1.4 + 0.24 * len(classes) + 0.05 * max(map(len, names))
-    figure = new_figure(side * columns + 1.5, side * rows + 0.5)
-    for i, (_, _, folder) in enumerate(shown):
+def confusion_matrices(shown: list[Shown]) -> Figure:
+    classes = shown[0].record["classes"]
+    index = {name: i for i, name in enumerate(classes)}
+    names = list(map(label, classes))
+    longest = max(map(len, names))
+    titles = [label(f"{title_of(run.method)}: {run.record['test_acc']:.1f}%") for run in shown]
+    title = f"{heading(shown)}: images of each true class (rows) by predicted class"
+    across = min(4, len(shown))
+    down = ceil(len(shown) / across)
+    side = 1.4 + 0.24 * len(classes) + 0.05 * longest
+    figure = new_figure(side * across + 1.5, side * down + 0.5)
+    for i, run in enumerate(shown):
         counts = np.zeros((len(classes), len(classes)))
-        for cell in _read_csv(folder / "confusion.csv"):
+        for cell in run.table("confusion.csv"):
             if cell["class"] in index and cell["predicted"] in index:
                 counts[index[cell["class"]], index[cell["predicted"]]] = int(cell["count"])
-        axes = figure.add_subplot(rows, columns, i + 1, title=titles[i])
+        axes = figure.add_subplot(down, across, i + 1, title=titles[i])
         shares = 100 * counts / counts.sum(1, keepdims=True).clip(1)
         image = axes.imshow(shares, cmap="Blues", vmin=0, vmax=100)
         for row, column in zip(*np.nonzero(counts), strict=True):
             colour = "white" if shares[row, column] > 55 else "black"
-            number = axes.text(
-                column, row, f"{counts[row, column]:.0f}", color=colour, size=7, ha="center", va="center"
-            )
-            number.set_in_layout(False)  # measuring each would take longer than the rest
-        axes.set_xticks(range(len(names)), names, rotation=90 * (max(map(len, names)) > 2))
+            text = axes.text(column, row, f"{counts[row, column]:.0f}", color=colour, size=7, ha="center", va="center")
+            text.set_in_layout(False)  # measuring each would take longer than the rest
+        axes.set_xticks(range(len(names)), names, rotation=90 if longest > 2 else 0)
         axes.set_yticks(range(len(names)), names)
     figure.colorbar(image, ax=figure.axes, label="% of the true class", shrink=0.8)
-    figure.suptitle(heading)
+    figure.suptitle(title)
     return figure
-
-
-def _figures(shown: Shown) -> Iterator[tuple[str, Figure]]:
-    neural = [run for run in shown if "backbone" in run[1]["config"]]
-    if with_curves := [run for run in neural if _read_csv(run[2] / "metrics.csv")]:
-        yield "training_curves", training_curves(with_curves)
-    samples = {record["method"]: sample for _, record, folder in neural if (sample := _read_sample(folder))}
-    if samples:
-        record = next(record for _, record, _ in neural if record["method"] in samples)
-        sample = samples[record["method"]]
-        if sample["images"].ndim == 4:
-            rows = enumerate(_domain_names(record))
-            yield (
-                "samples",
-                contact_sheet({name: list(sample["images"][sample["image_domains"] == i]) for i, name in rows}),
-            )
-        if whole := [
-            (with_real_names(method), samples[method]["features"], samples[method])
-            for method in ("deepall", "basic_adv", "er")
-            if method in samples
-        ]:
-            yield "tsne_er", tsne_panels(whole, record)
-        halves = [
-            (f"{with_real_names(method)}\n{half}", features, sample)
-            for method, sample in samples.items()
-            if method in ("disent_final", "disent_latent")
-            for half, features in zip(
-                ("invariant half", "domain half"), np.hsplit(sample["features"], [sample["invariant_dim"]]), strict=True
-            )
-        ]
-        if halves:
-            yield "tsne_disent", tsne_panels(halves, record)
-    if len(shown[0][1]["classes"]) <= MAX_CONFUSION_CLASSES:
-        yield "confusion", confusion_matrices(shown)
-
-
-def draw_figures(comparison: Comparison, folder: Path) -> None:
-    """As PNG and PDF files, and in TensorBoard. They are drawn again only when the runs that they show change."""
-    shown = _choose_runs(comparison)
-    # Runs on a subset of the sources have other domains and perhaps other classes.
-    shown = [run for run in shown if run[1]["sources"] == shown[0][1]["sources"]]
-    stamp = folder / f".figures-{digest([(name, record.name, record.finished_at) for name, record, _ in shown])}"
-    if not shown or (stamp.exists() and all((folder / name).exists() for name in stamp.read_text().split())):
-        return
-    for outdated in folder.glob(".figures-*"):
-        outdated.unlink()
-    paths = [
-        save_figure(figure, folder / f"{name}.{kind}") for name, figure in _figures(shown) for kind in ("png", "pdf")
-    ]
-    replace_images(folder, [path for path in paths if path.suffix == ".png"])
-    stamp.write_text(" ".join(path.name for path in paths))

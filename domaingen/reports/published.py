@@ -91,10 +91,10 @@ WITHIN_PROTOCOL = {"schedule", "grid"}  # the papers print Algorithm 1 and searc
 
 
 def published_scores(
-    config: Mapping[str, Any], overrides: Mapping[str, Any], n_train: int
+    config: Mapping[str, Any], overrides: set[str], n_train: int
 ) -> tuple[str, dict[str | None, float]]:
     """The paper's table and its figures by target (None for the mean); nothing where the protocol differs."""
-    changed = set(overrides) - WITHIN_PROTOCOL
+    changed = overrides - WITHIN_PROTOCOL
     if config.get("recipe", "paper") != "paper":
         return "", {}
     for table in TABLES:

@@ -29,7 +29,7 @@ class Record:
     result: dict[str, Any]
     folder: Path | None = None  # unless it came from a CSV
     origin: Path | None = None  # that CSV
-    row: dict[str, str] = field(default_factory=dict)  # as it stood there, with any columns of the user's
+    cells: dict[str, str] = field(default_factory=dict)  # its row there, with any columns that the user has added
 
     def __getitem__(self, key: str) -> Any:
         return self.result[key]
@@ -40,7 +40,8 @@ class Record:
     def __post_init__(self) -> None:
         if self["format_version"] > FORMAT_VERSION:
             raise UserError(f"{self.folder or self.name} was written by a later release. Upgrade to read it.")
-        if missing := {*IDENTITY, *NEEDED} - set(self.result):
+        missing = {*IDENTITY, *NEEDED} - set(self.result)
+        if missing:
             raise KeyError(*sorted(missing))
         if self["method"] in METHODS:  # it may be one that somebody added to their own copy
             for name, default in settings_of(Options(self["method"])).items():  # for options newer than the run
@@ -77,8 +78,9 @@ def _from_csv(path: Path) -> Iterator[Record]:
     for line, row in read_table(path, ("run", *NEEDED)).rows.items():
         try:
             result: dict[str, Any] = {"data_hash": row["data_hash"]} | json.loads(row.get("details") or "{}")
-            result |= {key: _number(row[key], float if key in SCORES else int) for key in SCORES + COUNTS if key in row}
-            result |= {key: json.loads(row[key] or ("null" if key == "probes" else "")) for key in STRUCTURES}
+            result |= {key: _number(row[key], float) for key in SCORES if key in row}
+            result |= {key: _number(row[key], int) for key in COUNTS if key in row}
+            result |= {key: json.loads(row[key]) for key in STRUCTURES if row[key] or key != "probes"}
             if any(not 0 <= (result.get(key) or 0) <= 100 for key in SCORES):
                 raise ValueError("a score is not from 0 to 100")
             yield Record(row["run"], result | {key: result["config"][key] for key in IDENTITY}, None, path, row)
@@ -97,20 +99,18 @@ def _from_folders(place: Path) -> Iterator[Record]:
 
 
 def _refuse_conflicts(same_name: list[Record]) -> None:
-    """A run that was deleted and trained again has two rows. Otherwise one run has one score."""
+    """One run has one score. But a run that was deleted and trained again has two rows, with different dates."""
+
+    def is_also_in(origin: Path | None, record: Record) -> bool:
+        return any(other.origin == origin and other.agrees_with(record) for other in same_name)
+
     for first, second in combinations(same_name, 2):
         if first.agrees_with(second):
             continue
-        one_history = (
-            first.folder
-            or second.folder
-            or any(
-                other.origin == b.origin and other.agrees_with(a)
-                for other in same_name
-                for a, b in ((first, second), (second, first))
-            )
-        )
-        if first.finished_at == second.finished_at or not one_history:
+        has_a_folder = first.folder or second.folder
+        one_file_has_both = is_also_in(first.origin, second) or is_also_in(second.origin, first)
+        was_trained_again = first.finished_at != second.finished_at and (has_a_folder or one_file_has_both)
+        if not was_trained_again:
             raise UserError(
                 f"{first.folder or first.origin} and {second.folder or second.origin} give the run {first.name} "
                 "different scores. Remove one of them, or report them apart, each with an --out of its own."
@@ -118,30 +118,34 @@ def _refuse_conflicts(same_name: list[Record]) -> None:
 
 
 def read_records(places: Sequence[Path]) -> list[Record]:
-    """Each training once, in the order of the CSVs; from its folder where there is one."""
+    """Each training comes once, in the order of the CSVs. It is read from its folder where there is one."""
     found: list[Record] = []
     for place in sorted(places, key=Path.is_dir):
         found += _from_folders(place) if place.is_dir() else _from_csv(place)
     if not found:
         raise UserError(f"there are no finished runs in {', '.join(map(str, places))}. Try: bash run_all.sh demo")
-    by_name, records = defaultdict(list), dict[tuple[str, float], Record]()
+    by_name = defaultdict(list)
+    records: dict[tuple[str, float], Record] = {}
     for record in found:
         by_name[record.name].append(record)
-        earlier = records.setdefault(key := (record.name, record.finished_at), record)
+        key = (record.name, record.finished_at)
+        earlier = records.setdefault(key, record)
         if record.folder:
-            records[key] = replace(record, row=earlier.row)
+            records[key] = replace(record, cells=earlier.cells)
     for same_name in by_name.values():
         _refuse_conflicts(same_name)
     return list(records.values())
 
 
 def write_records(path: Path, records: Iterable[Record]) -> None:
-    def row(record: Record) -> dict[str, Any]:
-        plain = {key: record.get(key) for key in (*IDENTITY, *SCORES, *COUNTS, "data_hash")}
-        rest = {key: value for key, value in record.result.items() if key not in (*plain, *STRUCTURES)}
-        nested = {key: record.get(key) for key in STRUCTURES} | {"details": rest | {"data_hash": record["data_hash"]}}
-        texts = {key: None if value is None else json.dumps(value, ensure_ascii=False) for key, value in nested.items()}
-        ours = {"run": record.name, **plain, **texts}
-        return ours | {column: cell for column, cell in record.row.items() if column not in ours}
+    write_csv(path, map(_as_row, records))
 
-    write_csv(path, map(row, records))
+
+def _as_row(record: Record) -> dict[str, Any]:
+    row = {"run": record.name} | {key: record.get(key) for key in (*IDENTITY, *SCORES, *COUNTS, "data_hash")}
+    details = {key: value for key, value in record.result.items() if key not in (*row, *STRUCTURES)}
+    details["data_hash"] = record["data_hash"]  # a spreadsheet may take the hash in its own column for a number
+    for key in STRUCTURES:
+        row[key] = "" if record.get(key) is None else json.dumps(record[key], ensure_ascii=False)
+    row["details"] = json.dumps(details, ensure_ascii=False)
+    return row | {column: cell for column, cell in record.cells.items() if column not in row}

@@ -14,10 +14,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from domaingen.errors import UserError
 from domaingen.method import settings_of
 from domaingen.reports.comparison import compare
-from domaingen.reports.latex import as_latex
 from domaingen.reports.published import ALPHA_ROWS, TABLES
 from domaingen.reports.records import Record, read_records, write_records
-from domaingen.reports.tables import as_markdown
+from domaingen.reports.tables import Row, Table, as_latex, as_markdown
 from domaingen.storage import as_cell
 from report import report, write_tables
 from simulation import objectives
@@ -36,12 +35,18 @@ def record(method, target, seed, test_acc, n_train=7478, backbone="resnet18", da
 
 def rows_of(records):
     (comparison,) = compare(records)
-    return {row[0]: row[1:] for row in comparison.accuracy("test_acc")[1:]}
+    return {row[0]: row[1:] for row in comparison.accuracy().grid()[1:]}
 
 
 def test_a_table_shows_its_n_and_its_missing_cells():
     rows = rows_of([record("er", "photo", 0, 90), record("er", "photo", 1, 94), record("er", "sketch", 0, 70)])
-    assert rows["er (resnet18)"] == ["missing", "missing", "92.00 ± 2.83 (n=2)", "70.00 (n=1)", "missing"]
+    assert rows["er (resnet18)"] == [
+        "missing",
+        "missing",
+        "92.00 ± 2.83 (n=2)",
+        "70.00 (n=1)",
+        "80.00 (n=1), on 2 targets",
+    ]
     assert rows["  paper (ER, Table 6)"] == ["80.70", "76.40", "96.65", "71.77", "81.38"]
     assert rows["  gap"] == ["", "", "-4.65", "-1.77", ""]
 
@@ -82,7 +87,7 @@ def test_an_ablation_meets_the_preset_and_nothing_that_differs_twice():
     records = [record("er", "photo", 0, score, recipe="strong", **flags) for flags, score in variants]
     for run in records:
         del run["overrides"]["recipe"]
-    assert {row[0]: row[3] for row in compare(records)[0].paired_differences()[1:]} == {
+    assert {row[0]: row[3] for row in compare(records)[0].paired_differences().grid()[1:]} == {
         "er (resnet18, strong) minus er (resnet50, strong)": "-3.00 (n=1)",
         "er (resnet18, strong, average=0.0) minus er (resnet18, strong)": "-2.00 (n=1)",
         "er (resnet18, strong, lr=0.5, average=0.0) minus er (resnet18, strong, average=0.0)": "-78.00 (n=1)",
@@ -99,8 +104,16 @@ def test_paired_differences_have_students_interval():
     ]
     records += [record("er", "photo", 7, 50), record("deepall", "photo", 0, 10, steps=5)]  # neither has a partner
     low, high = ttest_rel(ours, theirs).confidence_interval()
-    (_, row) = compare(records)[0].paired_differences()
+    (_, row) = compare(records)[0].paired_differences().grid()
     assert (row[0], row[3]) == ("er (resnet18) minus deepall", f"+1.25 [{low:+.2f}, {high:+.2f}] (n=3)")
+
+
+def test_an_interval_spans_at_least_one_test_image():
+    records = [record(m, t, seed, 99 + (m == "er") / 4) for m in ("er", "deepall") for t in PACS for seed in range(3)]
+    for run in records:
+        run.result["n_test"] = 400
+    (_, row) = compare(records)[0].paired_differences().grid()
+    assert (row[1], row[-1]) == ("+0.25 [+0.00, +0.50] (n=3)", "+0.25 [+0.19, +0.31] (n=3)")
 
 
 def test_runs_csv_gives_the_same_tables_again(tmp_path):
@@ -120,10 +133,12 @@ def test_nothing_or_a_later_format(tmp_path):
 def test_latex_goes_into_a_paper_as_it_is(tmp_path):
     scores = {"deepall": 80.001, "basic_adv": 79, "er": 80}
     records = [record(m, t, seed, score + seed) for m, score in scores.items() for t in PACS for seed in range(3)]
-    write_tables(compare(records)[0], tmp_path)
+    write_tables(compare(records)[0].tables(), tmp_path)
     text = (tmp_path / "table.tex").read_text()
-    assert "Basic-Adv (resnet18) minus DeepAll" in text and r"\textbf{81.00}" in text and r"\label{tab:" in text
-    assert "over 3 seeds" in text and not re.search(r"n=|-\$?0\.00", text)
+    assert (
+        "Basic-Adv (resnet18) minus DeepAll" in text and r"\textbf{81.0} $\pm$ 1.0" in text and r"\label{tab:" in text
+    )
+    assert "over 3 seeds" in text and not re.search(r"n=|-\$0\.0", text)
     if not shutil.which("pdflatex"):
         pytest.skip("LaTeX is not installed")
     (tmp_path / "paper.tex").write_text(r"\documentclass{article}\begin{document}\input{table}\end{document}")
@@ -158,7 +173,7 @@ def test_users_names_stay_text_in_every_table_and_figure(train, folder, tmp_path
 @given(st.text(st.sampled_from("a1 =+-@\t&%$#_{}~^\\|<>[]*\n")))
 def test_no_text_escapes_its_cell(text):
     assert not re.match(r"\s*[=@]|\s*[+-].*[^\d.]", as_cell(text), re.DOTALL)
-    row = as_latex([["a", "b"], [text, text]]).splitlines()[7]
+    row = as_latex(Table("", "", ["a", "b"], [Row(text, [text])]), "").splitlines()[7]
     assert re.sub(r"\\[&%$#_{}]|[^&%$#_^~]", "", row) == "&"
     row = as_markdown([["a", "b"], [text, text]]).splitlines()[2]
     assert re.sub(r"\\.|[^|<]", "", row) == "|||"

@@ -50,9 +50,9 @@ def test_a_searched_method_is_one_row_beside_its_equally_searched_baseline(train
         assert {run.options.lr for run in runs} == {0.002}
     train(clean, "deepall", lr=0.002)
     (comparison,) = compare(read_records([tmp_path / "runs"]))
-    searched = [row for row in comparison.accuracy("test_acc") if "search=2" in row[0]]
+    searched = [row for row in comparison.accuracy().grid() if "search=2" in row[0]]
     assert [row[0].split()[0] for row in searched] == ["deepall", "er"] and "missing" not in searched[1]
-    assert [row[0] for row in comparison.paired_differences()[1:]] == [f"{searched[1][0]} minus deepall"]
+    assert [row[0] for row in comparison.paired_differences().grid()[1:]] == [f"{searched[1][0]} minus deepall"]
 
 
 def test_the_folds_of_sources_have_a_mean(train, tmp_path):
@@ -63,9 +63,9 @@ def test_the_folds_of_sources_have_a_mean(train, tmp_path):
         train(root, "mlp", target=target, sources=["pen"])
     train(root, "mlp", target="none")
     (comparison,) = compare(read_records([tmp_path / "runs"]))
-    header, *rows = comparison.accuracy("test_acc")
+    header, *rows = comparison.accuracy().grid()
     assert len(rows) == 2 and all("(n=1)" in row[header.index("mean")] for row in rows)
-    assert "(n=1)" in comparison.without_a_target()[1][1]
+    assert "(n=1)" in comparison.without_a_target().grid()[1][1]
 
 
 def exposure(label, rng):
@@ -95,7 +95,7 @@ def test_methods_share_autos_choice_which_is_one_row(train, tmp_path, image_text
     assert len(trials_in(tmp_path / "runs")) == count
     assert {(run.options.backbone, run.options.anchored) for run in runs} == {("siglip2", True)}
     (comparison,) = compare(read_records([tmp_path / "runs"]))
-    assert len(comparison.settings) == 2 and "missing" not in comparison.paired_differences()[1]
+    assert len(comparison.tested) == 2 and "missing" not in comparison.paired_differences().grid()[1]
 
 
 def test_auto_is_the_default_and_goes_on_without_a_download(tmp_path, isolated, capsys):

@@ -97,14 +97,14 @@ def test_one_table_over_image_sizes_and_over_defaults_that_follow_them(train, fo
     for size in (4, 32):
         train(folder, "mlp", image_size=size)
     (comparison,) = compare(read_records([tmp_path / "runs"]))
-    assert len(comparison.settings) == 2
+    assert len(comparison.tested) == 2
     shutil.rmtree(folder / "print")
     runs = [
         train(folder, "deepall", target=it, weights="none", steps=1, out=tmp_path / "sides") for it in ("pen", "post")
     ]
     assert [run.options.backbone for run in runs] == ["cnn", "resnet18"]
     (comparison,) = compare(read_records([tmp_path / "sides"]))
-    (row,) = comparison.accuracy("test_acc")[1:]
+    (row,) = comparison.accuracy().grid()[1:]
     assert "missing" not in row
 
 

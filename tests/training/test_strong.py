@@ -232,5 +232,5 @@ def test_runs_of_the_first_release_pool_with_new_ones(train, clean):
     result["config"] = {k: v for k, v in result["config"].items() if k not in ("frozen", "average", "head_steps")}
     (old.folder / "result.json").write_text(json.dumps(result))
     (comparison,) = compare(read_records([new.folder.parent]))
-    assert [len(setting.records) for setting in comparison.settings] == [2]
+    assert [len(setting.records) for setting in comparison.tested] == [2]
     assert read_checkpoint(new.folder / "best.pt")["format_version"] == 3
