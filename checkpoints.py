@@ -9,8 +9,8 @@ from domaingen.cli import command_parser
 
 if __name__ == "__main__":  # ahead of the slow imports, so that --help answers at once
     parser = command_parser(__doc__)
-    parser.add_argument("checkpoint", type=Path, help="a run's best.pt, or its folder")
-    parser.add_argument("copy", type=Path, help="the file to write")
+    parser.add_argument("checkpoint", type=Path, help="Copy this best.pt, or the one in this run's folder.")
+    parser.add_argument("copy", type=Path, help="Write this file.")
     arguments = parser.parse_args()
 
 from collections.abc import Iterator

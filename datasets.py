@@ -12,8 +12,8 @@ from domaingen.options import CHECK_OPTIONS, Options
 if __name__ == "__main__":  # ahead of the slow imports, so that --help answers at once
     parser = command_parser(__doc__)
     parser.add_argument("action", choices=("check", "download"))
-    parser.add_argument("dataset", help="a benchmark, a folder or a .csv table")
-    parser.add_argument("--url", help="download: a zip or tar archive to use instead of the usual links")
+    parser.add_argument("dataset", help="Use this benchmark, folder or table.")
+    parser.add_argument("--url", help="Download this zip or tar archive instead of the usual one.")
     for name in CHECK_OPTIONS:
         add_options(parser, [name], default=getattr(Options, name))
     arguments = parser.parse_args()
@@ -28,7 +28,7 @@ from domaingen.data.cache import cached
 from domaingen.data.domains import OWN_COPY, Benchmark, Dataset, hash_rows, image_folder, in_memory, of_files
 from domaingen.data.downloads import Download, drive, fetch, open_torchvision
 from domaingen.data.folders import fold, is_table, normal
-from domaingen.data.images import Decoded, Reading, typical_side
+from domaingen.data.images import Decoded, Preprocessing, typical_side
 from domaingen.data.layout import scan
 from domaingen.data.synthetic import ANGLES, DEMO_DOMAINS, DEMO_SIDE, demo_domains, rotated_domains
 from domaingen.data.table import read_images
@@ -37,7 +37,8 @@ from domaingen.options import Flags
 from domaingen.storage import column_name, digest, file_digest
 
 DECAF_FILES = ("Caltech101", "LabelMe", "SUN09", "VOC2007")
-MNIST_PER_CLASS, CIFAR_PER_CLASS = 100, 500
+MNIST_PER_CLASS = 100
+CIFAR_PER_CLASS = 500
 
 
 def read_demo(benchmark: Benchmark, root: Path, seed: int) -> Dataset:
@@ -50,10 +51,12 @@ def read_decaf(benchmark: Benchmark, root: Path, seed: int) -> Dataset:
 
     domains = {}
     for stem in DECAF_FILES:
-        path, name = root / f"{stem}.mat", benchmark.aliases.get(fold(stem), fold(stem))
+        path = root / f"{stem}.mat"
+        name = benchmark.aliases.get(fold(stem), fold(stem))
         try:
             table = loadmat(str(path))["data"]
-            features, labels = table[:, :4096].astype(np.float32), table[:, 4096].astype(int)
+            features = table[:, :4096].astype(np.float32)
+            labels = table[:, 4096].astype(int)
         except Exception as error:  # SciPy raises many kinds
             expected = "a MATLAB file whose 'data' has 4,096 features and a label per row"
             raise UserError(f"cannot read {path} ({error}). Expected {expected}.") from error
@@ -75,17 +78,21 @@ def read_cifar10(benchmark: Benchmark, root: Path, seed: int) -> Dataset:
 
 
 def rotated_arrays(benchmark: Benchmark, images: np.ndarray, classes: np.ndarray, per_class: int, seed: int) -> Dataset:
-    origin, side = hashlib.sha256(images.tobytes() + classes.tobytes()).hexdigest()[:16], images.shape[-1]
+    origin = hashlib.sha256(images.tobytes() + classes.tobytes()).hexdigest()[:16]
+    side = images.shape[-1]
     return rotated_domains(benchmark, classes, per_class, seed, origin, side, lambda rows, *_: hash_rows(images[rows]))
 
 
 def rotated_folder(benchmark: Benchmark, root: Path, seed: int) -> Dataset:
     images = scan(root, depth=1)
-    paths, classes = [image.path for image in images], np.array([image.folders[0] for image in images])
+    paths = [image.path for image in images]
+    classes = np.array([image.folders[0] for image in images])
     side = typical_side(paths)
 
-    def base(rows: np.ndarray, reading: Reading, cache_dir: Path) -> Decoded:
-        whole = cached(paths, str(root.resolve()), replace(reading, size=min(reading.size, side)), cache_dir)
+    def base(rows: np.ndarray, preprocessing: Preprocessing, cache_dir: Path) -> Decoded:
+        whole = cached(
+            paths, str(root.resolve()), replace(preprocessing, size=min(preprocessing.size, side)), cache_dir
+        )
         if whole.errors:
             listed = "".join(f"\n  {paths[row]}: {reason}" for row, reason in whole.errors.items())
             raise UserError(f"remove or replace the unreadable image(s):{listed}")
@@ -98,47 +105,76 @@ def rotated_folder(benchmark: Benchmark, root: Path, seed: int) -> Dataset:
 OWN = Benchmark("", image_folder, traits=("own",))
 ROTATED = Benchmark("", rotated_folder, tuple(map(str, ANGLES)), {f"m{a}": str(a) for a in ANGLES}, traits=("rotated",))
 VLCS = Benchmark(
-    "vlcs", image_folder, ("caltech", "labelme", "pascal", "sun"),
+    "vlcs",
+    image_folder,
+    ("caltech", "labelme", "pascal", "sun"),
     aliases={"caltech101": "caltech", "voc2007": "pascal", "sun09": "sun"},
     download=Download(
-        ("VLCS", "vlcs"), "{CALTECH,LABELME,PASCAL,SUN}/{train,crossval,test}/{class}/images (or DomainBed's layout)",
+        ("VLCS", "vlcs"),
+        "{CALTECH,LABELME,PASCAL,SUN}/{train,crossval,test}/{class}/images (or DomainBed's layout)",
         drive("1r0WL5DDqKfSPp9E3tRENwHaXNs1olLZd", "1skwblH1_okBwxWxmRsp9_qi15hyPpxg8"),
     ),
-    traits=("photos",), backbone="alexnet", val_fraction=0.3, tests_on_val=True, has_cut_jpegs=True,
-)  # fmt: skip
+    traits=("photos",),
+    backbone="alexnet",
+    val_fraction=0.3,
+    tests_on_val=True,
+    has_cut_jpegs=True,
+)
 
-BENCHMARKS = {benchmark.name: benchmark for benchmark in (
-    Benchmark("demo", read_demo, DEMO_DOMAINS, traits=("quick", "own_size")),
-    Benchmark(
-        "digits_dg", image_folder, ("mnist", "mnist_m", "svhn", "syn"),
-        download=Download(
-            ("digits_dg",), "{mnist,mnist_m,svhn,syn}/{train,val}/{class}/images",
-            drive("15V7EsHfCcfbKgsDmzQKj_DfXt_XYp_P7"),
+BENCHMARKS = {
+    benchmark.name: benchmark
+    for benchmark in (
+        Benchmark("demo", read_demo, DEMO_DOMAINS, traits=("quick", "own_size")),
+        Benchmark(
+            "digits_dg",
+            image_folder,
+            ("mnist", "mnist_m", "svhn", "syn"),
+            download=Download(
+                ("digits_dg",),
+                "{mnist,mnist_m,svhn,syn}/{train,val}/{class}/images",
+                drive("15V7EsHfCcfbKgsDmzQKj_DfXt_XYp_P7"),
+            ),
         ),
-    ),
-    replace(
-        ROTATED, name="rotated_mnist", read=read_mnist, backbone="wide_cnn", traits=("rotated", "own_size"),
-        download=Download(("MNIST/raw",), "the four unzipped IDX files", torchvision="MNIST"),
-    ),
-    replace(
-        ROTATED, name="rotated_cifar10", read=read_cifar10, backbone="alexnet",
-        download=Download(("cifar-10-batches-py",), "the files of cifar-10-python.tar.gz", torchvision="CIFAR10"),
-    ),
-    Benchmark(
-        "pacs", image_folder, ("art_painting", "cartoon", "photo", "sketch"),
-        download=Download(
-            ("pacs", "PACS", "kfold"), "{art_painting,cartoon,photo,sketch}/{class}/images (or Dassl's layout)",
-            drive("1m4X4fROCCXMO0lRLrr6Zz9Vb3974NWhE", "1JFr8f805nMUelQWWmfnJR3y4_SYoN5Pd"),
+        replace(
+            ROTATED,
+            name="rotated_mnist",
+            read=read_mnist,
+            backbone="wide_cnn",
+            traits=("rotated", "own_size"),
+            download=Download(("MNIST/raw",), "the four unzipped IDX files", torchvision="MNIST"),
         ),
-        traits=("photos",), backbone="resnet18", val_fraction=0.1,
-        known_unreadable=("sketch/dog/n02103406_4068-1.png",),  # in Dassl's copy
-    ),
-    VLCS,
-    replace(
-        VLCS, name="vlcs_decaf", read=read_decaf, traits=("features",), backbone="mlp",
-        download=Download(("vlcs_decaf",), "{VOC2007,LabelMe,Caltech101,SUN09}.mat"),
-    ),
-)}  # fmt: skip
+        replace(
+            ROTATED,
+            name="rotated_cifar10",
+            read=read_cifar10,
+            backbone="alexnet",
+            download=Download(("cifar-10-batches-py",), "the files of cifar-10-python.tar.gz", torchvision="CIFAR10"),
+        ),
+        Benchmark(
+            "pacs",
+            image_folder,
+            ("art_painting", "cartoon", "photo", "sketch"),
+            download=Download(
+                ("pacs", "PACS", "kfold"),
+                "{art_painting,cartoon,photo,sketch}/{class}/images (or Dassl's layout)",
+                drive("1m4X4fROCCXMO0lRLrr6Zz9Vb3974NWhE", "1JFr8f805nMUelQWWmfnJR3y4_SYoN5Pd"),
+            ),
+            traits=("photos",),
+            backbone="resnet18",
+            val_fraction=0.1,
+            known_unreadable=("sketch/dog/n02103406_4068-1.png",),  # in Dassl's copy
+        ),
+        VLCS,
+        replace(
+            VLCS,
+            name="vlcs_decaf",
+            read=read_decaf,
+            traits=("features",),
+            backbone="mlp",
+            download=Download(("vlcs_decaf",), "{VOC2007,LabelMe,Caltech101,SUN09}.mat"),
+        ),
+    )
+}
 
 
 def fetched(benchmark: Benchmark, data_dir: Path, url: str | None = None) -> Path:
@@ -146,26 +182,33 @@ def fetched(benchmark: Benchmark, data_dir: Path, url: str | None = None) -> Pat
 
     def verify(folder: Path) -> None:
         found = benchmark.read(benchmark, folder, 0).domains
-        if missing := set(benchmark.domains) - set(found):
+        missing = set(benchmark.domains) - set(found)
+        if missing:
             raise UserError(f"the archive lacks the domain(s) {', '.join(sorted(missing))}")
 
-    if not (download := benchmark.download):
+    download = benchmark.download
+    if not download:
         return data_dir
     return fetch(benchmark.name, replace(download, urls=(url,)) if url else download, data_dir, verify)
 
 
 def open_dataset(flags: Flags) -> Dataset:
     """Lists the benchmark, folder or table of --dataset."""
-    name, data_dir, seed = flags["dataset"], flags.get("data_dir", Options.data_dir), flags.get("seed", Options.seed)
-    if benchmark := BENCHMARKS.get(name):
+    name = flags["dataset"]
+    data_dir = flags.get("data_dir", Options.data_dir)
+    seed = flags.get("seed", Options.seed)
+    benchmark = BENCHMARKS.get(name)
+    if benchmark:
         return benchmark.read(benchmark, fetched(benchmark, data_dir), seed)
     per_domain = flags.get("groups_per_domain", False)
     given = name.removeprefix("rotated:")
-    path = next((path for path in (Path(given).expanduser(), data_dir / given) if given and path.exists()), Path("?"))
+    path = Path(given).expanduser()
+    if not path.exists():
+        path = data_dir / given
     if given == name and is_table(path) and path.is_file():
         dataset = of_files(own_images(path.stem), read_images(path, flags), path)
         return dataset.with_groups(column_name(flags.get("group_column", Options.group_column)), per_domain)
-    if not path.is_dir():
+    if not (given and path.is_dir()):
         raise UserError(
             f"--dataset: '{given}' is not a folder, a .csv or .jsonl table, or one of: {', '.join(BENCHMARKS)}"
         )
@@ -188,7 +231,8 @@ def is_missing(name: str, data_dir: Path) -> bool:
 def download_benchmark(name: str, data_dir: Path, url: str | None) -> str:
     if name not in BENCHMARKS:
         raise UserError(f"'{name}' is not a benchmark. Choose from: {', '.join(BENCHMARKS)}")
-    if not (download := BENCHMARKS[name].download):
+    download = BENCHMARKS[name].download
+    if not download:
         return f"{name} is built in: there is nothing to download"
     if url and download.torchvision:
         raise UserError(f"--url is for archives of images; torchvision downloads {name}")

@@ -1,12 +1,15 @@
 """Every network that the papers name, and the classifier that a checkpoint rebuilds."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 from math import prod
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
+from torch.nn.functional import normalize
 
 from domaingen.data import viewing
 from domaingen.fast.winograd import use_winograd
@@ -20,7 +23,6 @@ from domaingen.networks.backbones import (
     load_torchvision,
     register,
 )
-from domaingen.networks.layers import Adapter, GlobalMax, Magnitude, StackedLinear
 from domaingen.networks.network import Network, Problem
 from domaingen.networks.siglip import IMAGE_TOWER, embed_class_names, load_siglip
 from domaingen.options import Options
@@ -28,6 +30,46 @@ from domaingen.options import Options
 IMAGENET_MEAN = (123.675, 116.28, 103.53)
 IMAGENET_STD = (58.395, 57.12, 57.375)
 ALEXNET_URL = "https://download.pytorch.org/models/alexnet-owt-7be5be79.pth"
+
+
+class Magnitude(nn.Module):
+    """In place of the first ReLU: an edge then looks the same whichever of its sides is the dark one."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.abs()
+
+
+class GlobalMax(nn.Module):
+    """Unlike adaptive pooling, it has a deterministic gradient on CUDA."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.amax((2, 3))
+
+
+class StackedLinear(nn.Module):
+    """K linear layers that run as one batched product."""
+
+    def __init__(self, layers: Sequence[nn.Linear]) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.stack([layer.weight.detach().T for layer in layers]))  # (K, in, out)
+        self.bias = nn.Parameter(torch.stack([layer.bias.detach()[None] for layer in layers]))
+
+    def forward(self, z: Tensor) -> Tensor:
+        return torch.baddbmm(self.bias, z, self.weight)
+
+
+class Adapter(nn.Module):
+    """Features of a fixed length, plus a correction that starts at zero (Gao et al., 2024)."""
+
+    def __init__(self, width: int, hidden: int) -> None:
+        super().__init__()
+        self.down = nn.Linear(width, hidden)
+        self.up = nn.Linear(hidden, width, bias=False)
+        nn.init.zeros_(self.up.weight)
+
+    def forward(self, z: Tensor) -> Tensor:
+        z = normalize(z) * z.shape[1] ** 0.5
+        return z + self.up(self.down(z).relu())
 
 
 def flat(shape: Shape) -> Built:

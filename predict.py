@@ -12,14 +12,14 @@ from domaingen.options import COLUMNS, COUNT, Options
 
 if __name__ == "__main__":  # ahead of the slow imports, so that --help answers at once
     parser = command_parser(__doc__)
-    parser.add_argument("checkpoint", type=Path, help="a run's best.pt, or its folder")
+    parser.add_argument("checkpoint", type=Path, help="Use this best.pt, or the one in this run's folder.")
     parser.add_argument("inputs", type=Path, nargs="*", metavar="IMAGE_FOLDER_OR_CSV")
-    parser.add_argument("--top-k", type=COUNT, default=1, help="add label_2, confidence_2 and so on (default: 1)")
+    parser.add_argument("--top-k", type=COUNT, default=1, help="Write this many labels for each image.")
     task = parser.add_mutually_exclusive_group()
-    task.add_argument("--features", type=Path, metavar="FILE.npy", help="save a row of features per row of CSV")
-    task.add_argument("--scores", action="store_true", help="score labelled images, by domain, as a run's target is")
-    task.add_argument("--export", type=Path, metavar="MODEL.onnx", help="write the model for onnxruntime")
-    parser.add_argument("--batch-size", type=COUNT, help="(default: by device and image size)")
+    task.add_argument("--features", type=Path, metavar="FILE.npy", help="Save the features of each labelled image.")
+    task.add_argument("--scores", action="store_true", help="Score labelled images by domain, as a run's target is.")
+    task.add_argument("--export", type=Path, metavar="MODEL.onnx", help="Write the model for onnxruntime.")
+    parser.add_argument("--batch-size", type=COUNT, help="Label this many at a time. The default suits the device.")
     for name in ("device", *COLUMNS):
         add_options(parser, [name], default=getattr(Options, name))
     arguments = parser.parse_intermixed_args()
@@ -45,7 +45,15 @@ from checkpoints import checkpoint_path, load_network
 from domaingen.data.arrays import pictures_in
 from domaingen.data.domains import evenly
 from domaingen.data.folders import ImageFile, fold, is_table, walk
-from domaingen.data.images import TOO_FEW_BITS, Facts, Picture, Reading, decode_all, decode_in_chunks, use_too_few_bits
+from domaingen.data.images import (
+    TOO_FEW_BITS,
+    Facts,
+    Picture,
+    Preprocessing,
+    decode_all,
+    decode_in_chunks,
+    use_too_few_bits,
+)
 from domaingen.data.layout import scan
 from domaingen.data.table import listed_paths, read_images
 from domaingen.errors import UserError, clear_errors, note
@@ -105,12 +113,12 @@ class Predictor:
         """
         network = self.network
         require_images(network)
-        reading = replace(network.reading, fingerprints=False)
-        is_unscaled = unscaled_domains(paths, domains, reading)
+        preprocessing = replace(network.preprocessing, fingerprints=False)
+        is_unscaled = unscaled_domains(paths, domains, preprocessing)
         batch_size = batch_size or inference_batch_size(self.device, network.image_size)
         overlap = self.device.type != "cpu"  # there, a decoding thread would stall the network's own
         place = 0
-        for chunk in decode_in_chunks(paths, reading, batch_size, overlap):
+        for chunk in decode_in_chunks(paths, preprocessing, batch_size, overlap):
             with torch.no_grad():
                 features = network.features(upload(chunk.pixels, self.device))
                 probabilities = network.probabilities(features).cpu().numpy()
@@ -126,7 +134,7 @@ class Predictor:
 
 
 def unscaled_domains(
-    paths: Sequence[Picture], domains: Sequence[str] | None, reading: Reading
+    paths: Sequence[Picture], domains: Sequence[str] | None, preprocessing: Preprocessing
 ) -> Callable[[int], bool]:
     """Tells, for a faint image's place in `paths`, whether its whole domain is so. It decodes a sample, once."""
 
@@ -146,7 +154,7 @@ def unscaled_domains(
     @cache
     def sampled_facts(domain: str) -> list[Facts]:
         pictures = members()[domain]
-        return decode_all([pictures[i] for i in evenly(len(pictures), 100)], reading).facts
+        return decode_all([pictures[i] for i in evenly(len(pictures), 100)], preprocessing).facts
 
     # The image itself counts too, in case the sample holds no other deep one.
     return lambda place: use_too_few_bits([*sampled_facts(domain_of(place)), Facts(deep=True, faint=True)])
@@ -200,11 +208,13 @@ def _write_npy_header(file: BinaryIO, rows: int, width: int) -> None:
 def write_predictions(
     predictor: Predictor, paths: list[str], top_k: int, features: Path | None, batch_size: int | None
 ) -> None:
-    labelled, width = 0, predictor.network.feature_dim
+    labelled = 0
+    width = predictor.network.feature_dim
     top_k = min(top_k, len(predictor.classes))
     table = csv.writer(sys.stdout, lineterminator="\n")
     with ExitStack() as stack:
-        if array := features and stack.enter_context(atomic_write(features)):
+        array = features and stack.enter_context(atomic_write(features))
+        if array:
             _write_npy_header(array, 0, width)
         suffixes = ["", *(f"_{rank}" for rank in range(2, top_k + 1))]
         table.writerow(["path", *(column + suffix for suffix in suffixes for column in ("label", "confidence"))])
@@ -230,7 +240,8 @@ def write_scores(predictor: Predictor, images: list[ImageFile], batch_size: int 
     index = {fold(name): i for i, name in enumerate(predictor.classes)} | {
         n: i for i, n in enumerate(predictor.classes)
     }
-    names, spellings = list(predictor.classes), sorted({image.folders[1] for image in images})
+    names = list(predictor.classes)
+    spellings = sorted({image.folders[1] for image in images})
     unseen = [name for name in spellings if name not in index and fold(name) not in index]
     if unseen == spellings:
         raise UserError(f"the model knows none of the classes {', '.join(unseen[:9])}. It has: {', '.join(names)}")
@@ -244,7 +255,8 @@ def write_scores(predictor: Predictor, images: list[ImageFile], batch_size: int 
             raise UserError(f"cannot read {item.path}: {item.reason}. Replace or remove it.")
         domain, name = image.folders[:2]
         by_domain[domain].append((index[name if name in index else fold(name)], index[item.label], item.confidence))
-    table, overall = csv.writer(sys.stdout, lineterminator="\n"), ("test_acc", "test_balanced_acc", "test_ece")
+    table = csv.writer(sys.stdout, lineterminator="\n")
+    overall = ("test_acc", "test_balanced_acc", "test_ece")
     table.writerow(["domain", "n_test", *overall, *(f"recall_{name}" for name in names + unseen)])
     for domain, rows in by_domain.items():
         labels, predicted, confidence = map(np.array, zip(*rows, strict=True))
@@ -255,17 +267,19 @@ def write_scores(predictor: Predictor, images: list[ImageFile], batch_size: int 
 
 def main(arguments: argparse.Namespace) -> None:
     for option, suffix in (("features", ".npy"), ("export", ".onnx")):
-        if (path := getattr(arguments, option)) and path.suffix != suffix:
+        path = getattr(arguments, option)
+        if path and path.suffix != suffix:
             raise UserError(f"--{option} takes the name of a {suffix} file to write, not {path}")
-    if others := [
-        path for path in arguments.inputs if checkpoint_path(path).suffix == ".pt" and checkpoint_path(path).exists()
-    ]:
-        raise UserError(f"{arguments.checkpoint} and {others[0]} are both models. Give one checkpoint, then images.")
+    for path in arguments.inputs:
+        if checkpoint_path(path).suffix == ".pt" and checkpoint_path(path).exists():
+            raise UserError(f"{arguments.checkpoint} and {path} are both models. Give one checkpoint, then images.")
     if arguments.export:
-        require_images(network := load_network(arguments.checkpoint))
+        network = load_network(arguments.checkpoint)
+        require_images(network)
         export_onnx(network, arguments.export)
         return
-    predictor, columns = Predictor(arguments.checkpoint, arguments.device), vars(arguments)
+    predictor = Predictor(arguments.checkpoint, arguments.device)
+    columns = vars(arguments)
     tune(predictor.device, predictor.network.precision in HALVES)
     if arguments.scores:
         listed = (read_images(path, columns) if is_table(path) else scan(path) for path in arguments.inputs)

@@ -26,7 +26,11 @@ elif suffices "$active"; then
     python=$active
 elif ! cmp -s "$requirements" "$root/.venv/installed.txt"; then
     echo "installing requirements.txt into $root/.venv" >&2
-    "$active" -m venv "$root/.venv"
+    if ! "$active" -m venv "$root/.venv"; then
+        echo "error: this Python cannot make a virtual environment. Install into it instead, then run this again:" >&2
+        echo "  $active -m pip install -r $(printf %q "$requirements")" >&2
+        exit 1
+    fi
     "$python" -m pip install --disable-pip-version-check -r "$requirements" >&2
     cp "$requirements" "$root/.venv/installed.txt"
 fi

@@ -9,7 +9,7 @@ from domaingen.cli import command_parser
 
 if __name__ == "__main__":  # ahead of the slow imports, so that --help answers at once
     parser = command_parser(__doc__)
-    parser.add_argument("--out", type=Path, default=Path("runs"), help="(default: runs)")
+    parser.add_argument("--out", type=Path, default=Path("runs"), help="Write under this folder. The default is runs.")
     arguments = parser.parse_args()
 
 import numpy as np
@@ -52,10 +52,14 @@ def objectives(seed: int = 0) -> dict[str, dict[str, float]]:
     """With F fixed to one coordinate and every head at its best. Lower is preferred; all alphas are 1."""
     torch.manual_seed(seed)
     generator = torch.Generator().manual_seed(seed)
-    (x, y, d), (new_x, _, _), losses = draw(generator), draw(generator), {}
+    x, y, d = draw(generator)
+    new_x, _, _ = draw(generator)
+    losses = {}
     for i in range(2):
-        z, new_z = x[:, i, None], new_x[:, i, None]
-        l_cls, l_adv = least_cross_entropy(z, y, new_z, y), -least_cross_entropy(z, d, new_z, d)
+        z = x[:, i, None]
+        new_z = new_x[:, i, None]
+        l_cls = least_cross_entropy(z, y, new_z, y)
+        l_adv = -least_cross_entropy(z, d, new_z, d)
         l_er = -sum(least_cross_entropy(z[own], y[own], new_z[own], y[own]) for own in (d == 0, d == 1)) / 2
         losses[f"x{i}"] = {
             "cls": l_cls,
@@ -88,7 +92,8 @@ def plot() -> Figure:
 
 
 def simulate(out: Path) -> str:
-    folder, losses = out / "report" / "figure1", objectives()
+    folder = out / "report" / "figure1"
+    losses = objectives()
     replace_images(folder, [save_figure(plot(), folder / "figure1.png")])
     rows = [
         {"feature": name, **{term: f"{value:.3f}" for term, value in terms.items()}} for name, terms in losses.items()

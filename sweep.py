@@ -8,7 +8,7 @@ bash run_all.sh                                  every suite that this machine h
 bash run_all.sh test                             the tests
 """
 
-from domaingen.sweeps.arguments import parse_arguments, sweep_parser
+from domaingen.sweeps.suites import parse_arguments, sweep_parser
 
 if __name__ == "__main__":  # ahead of the slow imports, so that --help answers at once
     sweep_parser(__doc__).parse_known_intermixed_args()

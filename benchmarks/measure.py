@@ -42,17 +42,22 @@ def _private_kb(pid: int) -> int:
 def python(*arguments: object) -> Measured:
     """Runs this interpreter in the project's root."""
     clean = {name: value for name, value in os.environ.items() if name != "THP_MEM_ALLOC_ENABLE"}  # ours set it
-    words, private_kb = [sys.executable, *map(str, arguments)], 0
+    words = [sys.executable, *map(str, arguments)]
+    private_kb = 0
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
         started_at = time.time()
         process = subprocess.Popen(words, cwd=ROOT, env=clean, stdout=output, stderr=errors)
-        while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
+        while True:
+            ended, status, usage = os.wait4(process.pid, os.WNOHANG)
+            if ended:
+                break
             private_kb = max(private_kb, _private_kb(process.pid))
             time.sleep(0.02)
-        seconds, process.returncode = time.time() - started_at, os.waitstatus_to_exitcode(ended[1])
+        seconds = time.time() - started_at
+        process.returncode = os.waitstatus_to_exitcode(status)
         for stream in (output, errors):
             stream.seek(0)
         if process.returncode:
             sys.exit(f"{' '.join(words)} failed with status {process.returncode}:\n{errors.read()[-2000:]}")
-        peak_bytes = ended[2].ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        peak_bytes = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
         return Measured(started_at, seconds, peak_bytes / 1e9, private_kb * 1024 / 1e9, output.read())

@@ -38,7 +38,8 @@ def timed(work: Callable[[], None], repeats: int) -> dict[str, float]:
 def er_step(
     backbone: nn.Module, widths: tuple[int, ...], k: int, draw: Callable[[], tuple[Tensor, Tensor]], optimizer: Any
 ) -> Callable[[], None]:
-    task, critic = nn.Linear(widths[0], widths[-1]), mlp(*widths[:-1], k)
+    task = nn.Linear(widths[0], widths[-1])
+    critic = mlp(*widths[:-1], k)
     own, rivals = (nn.ModuleList(mlp(*widths) for _ in range(k)) for _ in range(2))
     rest = nn.ModuleList([backbone.to(memory_format=torch.channels_last), task, critic, rivals]).to(DEVICE)
     for_own, for_rest = (optimizer(part.to(DEVICE).parameters(), fused=True) for part in (own, rest))
@@ -55,7 +56,9 @@ def er_step(
         x, y = draw()
         with autocast():
             z = backbone(x.to(memory_format=torch.channels_last)).float()
-        zs, ys, d = z.chunk(k), y.chunk(k), torch.arange(len(y), device=DEVICE) * k // len(y)
+        zs = z.chunk(k)
+        ys = y.chunk(k)
+        d = torch.arange(len(y), device=DEVICE) * k // len(y)
         descend(sum(balanced_loss(own[i](zs[i].detach()), ys[i]) for i in range(k)) / k, for_own)
         loss = cross_entropy(task(z), y) + cross_entropy(critic(scale_gradient(z, -0.1)), d)
         for i in range(k):
@@ -68,8 +71,10 @@ def er_step(
 
 
 def er_resnet(folder: str, name: str) -> dict[str, float]:
-    streams, backbone = list(map(endless, pacs_loaders(Path(folder)))), models.get_model(name)
-    width, backbone.fc = backbone.fc.in_features, nn.Identity()
+    streams = list(map(endless, pacs_loaders(Path(folder))))
+    backbone = models.get_model(name)
+    width = backbone.fc.in_features
+    backbone.fc = nn.Identity()
 
     def draw() -> tuple[Tensor, Tensor]:
         columns = zip(*map(next, streams), strict=True)
@@ -82,7 +87,8 @@ def er_resnet(folder: str, name: str) -> dict[str, float]:
 
 def er_cnn(folder: str) -> dict[str, float]:
     mnist = datasets.MNIST(folder)
-    x, y = mnist.data[:5000, None].to(DEVICE) / 255, mnist.targets[:5000].to(DEVICE)
+    x = mnist.data[:5000, None].to(DEVICE) / 255
+    y = mnist.targets[:5000].to(DEVICE)
 
     def draw() -> tuple[Tensor, Tensor]:
         rows = torch.randint(len(x), (160,), device=DEVICE)
@@ -96,14 +102,17 @@ def disent(folder: str) -> dict[str, float]:
         [column.to(DEVICE) for column in default_collate(flat_digits(Path(folder), SOURCES, [split]))]
         for split in ("train", "val")
     )
-    encoder, mixer = nn.Sequential(mlp(3072, 512, 192), nn.ReLU()), nn.Sequential(nn.Linear(192, 64), nn.ReLU())
-    objects, domains = nn.Linear(64, 10), nn.Linear(64, 3)
+    encoder = nn.Sequential(mlp(3072, 512, 192), nn.ReLU())
+    mixer = nn.Sequential(nn.Linear(192, 64), nn.ReLU())
+    objects = nn.Linear(64, 10)
+    domains = nn.Linear(64, 3)
     network = nn.ModuleList([encoder, mixer, objects, domains]).to(DEVICE)
     optimizer = torch.optim.Adam(network.parameters(), 1e-3, weight_decay=1e-3, fused=True)
 
     def epoch() -> None:
         for rows in torch.randperm(len(train[0]), device=DEVICE).split(256):
-            (x, y, d), order = (column[rows] for column in train), torch.randperm(len(rows), device=DEVICE)
+            x, y, d = (column[rows] for column in train)
+            order = torch.randperm(len(rows), device=DEVICE)
             with autocast():
                 z = encoder(x)
                 mixed = mixer(torch.cat([z, torch.cat([z[:, :128], z[order, 128:]], 1)]))
@@ -154,7 +163,8 @@ def boosting(stages: str, *folders: str) -> dict[str, float]:
     from domaingen.fast.trees import PixelTree
 
     images, y = zip(*(pair for folder in folders for pair in datasets.ImageFolder(folder, np.ravel)), strict=True)
-    x, seconds = np.stack(images), {}
+    x = np.stack(images)
+    seconds = {}
     for name, tree, rows in (("ours", PixelTree, x), ("seconds", DecisionTreeClassifier, np.asfortranarray(x, "f"))):
         start = time.perf_counter()
         AdaBoostClassifier(tree(max_depth=10), n_estimators=int(stages), random_state=0).fit(rows, y)

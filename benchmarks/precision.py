@@ -49,7 +49,9 @@ def main() -> None:
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
     parser.add_argument("--seeds", type=int, default=4, help="how many (default: 4)")
     parser.add_argument("--csv", type=Path)
-    arguments, rows, native = parser.parse_args(), [], has_bf16(pick_device("auto"))
+    arguments = parser.parse_args()
+    rows = []
+    native = has_bf16(pick_device("auto"))
     for job in arguments.jobs:
         results: dict[str, list[dict[str, Any]]] = {"fp32": [], "bf16": []}
         for precision, found in results.items():

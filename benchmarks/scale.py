@@ -21,13 +21,16 @@ from domaingen.options import Options
 from domaingen.reports.tables import as_text
 from domaingen.storage import write_csv
 
-SIDE, DOMAINS, CLASSES = 64, 4, 10
+SIDE = 64
+DOMAINS = 4
+CLASSES = 10
 
 
 def write_images(root: Path, count: int) -> None:
     rng = random.Random(0)
     for i in range(count):
-        folder, encoded = root / f"d{i % DOMAINS}" / f"c{i // DOMAINS % CLASSES}", io.BytesIO()
+        folder = root / f"d{i % DOMAINS}" / f"c{i // DOMAINS % CLASSES}"
+        encoded = io.BytesIO()
         folder.mkdir(parents=True, exist_ok=True)
         Image.frombytes("RGB", (8, 8), rng.randbytes(192)).resize((SIDE, SIDE)).save(encoded, "JPEG")
         (folder / f"{i}.jpg").write_bytes(encoded.getvalue())
@@ -51,7 +54,7 @@ def time_the_guard(data: Path, cache_dir: Path) -> dict[str, float]:
     """Seconds to split the decoded images, for a first seed and then for another."""
     dataset = open_dataset({"dataset": str(data)})
     for domain in dataset.domains.values():
-        domain.load(leaks.READING, cache_dir)
+        domain.load(leaks.PREPROCESSING, cache_dir)
     seconds = {}
     for seed, job in enumerate(("leak guard, fixed camera", "the same for another seed")):
         start = time.perf_counter()
@@ -64,10 +67,12 @@ def main() -> None:
     parser = command_parser(__doc__)
     parser.add_argument("--images", type=int, nargs="+", default=[10_000, 100_000])
     parser.add_argument("--csv", type=Path)
-    arguments, rows = parser.parse_args(), []
+    arguments = parser.parse_args()
+    rows = []
     for count in arguments.images:
         with tempfile.TemporaryDirectory() as name:
-            data, places = Path(name, "images"), ("--cache-dir", Path(name, "cache"), "--out", Path(name, "runs"))
+            data = Path(name, "images")
+            places = ("--cache-dir", Path(name, "cache"), "--out", Path(name, "runs"))
             write_images(data, count)
             train = ("train_baselines.py", "--method", "mlp", "--dataset", data, "--target", "d0", "--image-size", SIDE)
             measured = {"decode and one epoch": python(*train, "--epochs", 1, *places)}

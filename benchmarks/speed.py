@@ -49,7 +49,8 @@ def whole(job: str, run: Measured) -> Row:
 
 class Bench:
     def __init__(self, data: Path, scratch: Path) -> None:
-        self.data, self.scratch = data, scratch
+        self.data = data
+        self.scratch = scratch
         self.on_gpu = python("-c", "import torch; print(int(torch.cuda.is_available()))").json()
 
     def downloaded(self, name: str) -> Path:
@@ -64,7 +65,8 @@ class Bench:
     @cached_property
     def digits(self) -> Path:
         """Digits-DG's layout and size, from MNIST in four colour schemes."""
-        raw, root = self.downloaded("rotated_mnist"), self.scratch / "digits"
+        raw = self.downloaded("rotated_mnist")
+        root = self.scratch / "digits"
         pixels, labels = ((raw / f"train-{name}-ubyte").read_bytes() for name in ("images-idx3", "labels-idx1"))
         for i, label in enumerate(labels[8 : 8 + 24_000]):
             folder = root / "abcd"[i % 4] / ("train" if i // 4 % 5 else "val") / str(label)

@@ -64,7 +64,7 @@ class FeatureCache:
             hash_of(network.pretrained_layers),
             repr(network.pretrained_layers),  # a method may have added layers that have no weights
             cache_key(type(network).__module__, "features.py", "data/synthetic.py"),
-            asdict(network.reading),
+            asdict(network.preprocessing),
             network.image_size,
             network.precision,
             self.dataset,

@@ -19,7 +19,8 @@ def percent_correct(predicted: np.ndarray, labels: np.ndarray) -> float:
 
 def recalls(predicted: np.ndarray, labels: np.ndarray) -> dict[int, float]:
     """For each class that occurs."""
-    counts, right = np.bincount(labels), np.bincount(labels, predicted == labels)
+    counts = np.bincount(labels)
+    right = np.bincount(labels, predicted == labels)
     return {label: round(100 * float(right[label] / counts[label]), 4) for label in np.flatnonzero(counts).tolist()}
 
 
@@ -35,7 +36,8 @@ def are_uneven(labels: np.ndarray) -> bool:
 
 def could_be_guessing(predicted: np.ndarray, labels: np.ndarray) -> bool:
     """Whether labels that were shuffled would give this balanced accuracy more often than once in a hundred times."""
-    rng, achieved = np.random.default_rng(0), balanced_accuracy(predicted, labels)
+    rng = np.random.default_rng(0)
+    achieved = balanced_accuracy(predicted, labels)
     chance = 100 / len(np.unique(labels))
     if achieved > (100 + chance) / 2:  # on a handful of images, no test can tell
         return False
@@ -67,9 +69,11 @@ def calibration_error(confidence: np.ndarray, right: np.ndarray) -> float:
 def best_temperature(logits: np.ndarray, labels: np.ndarray) -> float:
     """The one with the least cross-entropy. As in Platt's scaling, n images never prove more than (n + 1) / (n + 2)."""
     known = labels < logits.shape[1]
-    z, y = torch.from_numpy(logits[known]).double(), torch.from_numpy(labels[known])
+    z = torch.from_numpy(logits[known]).double()
+    y = torch.from_numpy(labels[known])
     wanted = torch.lerp(z[range(len(y)), y], z.mean(1), 1 / (len(y) + 2)).mean()
-    low, high = 0.02, 50.0
+    low = 0.02
+    high = 50.0
     for _ in range(20):  # the loss is least where the expected logit is that of the labels
         middle = (low * high) ** 0.5
         too_sure = ((z / middle).softmax(1) * z).sum(1).mean() > wanted

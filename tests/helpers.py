@@ -1,4 +1,5 @@
 import csv
+import shutil
 import subprocess
 import sys
 from dataclasses import replace
@@ -49,6 +50,12 @@ def command(script, *arguments):
 
 def run_script(script, *arguments, **options):
     return subprocess.run(command(script, *arguments), capture_output=True, text=True, timeout=280, **options)
+
+
+def copy_checkout(folder):
+    shutil.copytree(ROOT / "domaingen", folder / "domaingen", ignore=shutil.ignore_patterns("__pycache__"))
+    for path in (*ROOT.glob("*.py"), *(ROOT / name for name in ("pyproject.toml", "requirements.txt", "README.md"))):
+        shutil.copy(path, folder)
 
 
 def read_csv(path):

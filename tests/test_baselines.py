@@ -98,3 +98,11 @@ def test_a_new_class_is_a_method_with_a_paired_row(train, clean, tmp_path):
         assert re.search("halved .* minus deepall", report([tmp_path / "runs"], tmp_path / "report", figures=False))
     finally:
         del METHODS["halved"]
+
+
+def test_coral_on_wide_features_takes_the_same_step_without_covariances(monkeypatch):
+    method, through_samples, _ = start("coral", 70.0)
+    method.update(RandomSources())
+    monkeypatch.setattr("train_baselines.MAX_COVARIANCE_WIDTH", 1)
+    through_samples.update(RandomSources())
+    assert_same_parameters(method, through_samples)

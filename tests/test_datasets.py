@@ -4,6 +4,7 @@ import hashlib
 import io
 import pickle
 import shutil
+import socket
 import struct
 import threading
 import zipfile
@@ -232,3 +233,11 @@ def test_the_check_command_passes_a_clean_folder(clean, tmp_path):
     done = run_script("datasets.py", "check", clean, cwd=tmp_path)
     assert (done.returncode, done.stderr) == (0, "")
     assert "warning" not in done.stdout
+
+
+def test_a_server_that_stalls_is_given_up(tmp_path, monkeypatch):
+    monkeypatch.setattr("domaingen.data.downloads.STALL_SECONDS", 0.3)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with socket.create_server(("127.0.0.1", 0)) as silent, pytest.raises(UserError, match="sent nothing"):
+        download_benchmark("pacs", tmp_path, f"http://127.0.0.1:{silent.getsockname()[1]}/pacs.zip")
+    assert not list(tmp_path.glob("*pacs*"))

@@ -189,3 +189,8 @@ def test_search_fixes_alpha_then_the_width_and_chooses_on_validation(train, clea
 def test_er_weights_without_a_constraint_are_refused():
     with pytest.raises(UserError, match="--a2 needs --constraint er"):
         options_for("disent_latent", constraint="adv", a2=0.1)
+
+
+def test_the_adversary_and_the_domain_head_have_an_accuracy_each(train, clean):
+    last = read_csv(train(clean, "disent_final", constraint="adv", alpha=5.0, steps=60).folder / "metrics.csv")[-1]
+    assert float(last["domain_head_acc"]) > 60 and float(last["discriminator_acc"]) <= 100

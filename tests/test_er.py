@@ -16,9 +16,8 @@ from helpers import (
 from torch import nn
 
 from domaingen.errors import UserError
-from domaingen.networks.layers import StackedLinear
 from domaingen.networks.network import Problem
-from models import ARCHITECTURES, Architecture, Head
+from models import ARCHITECTURES, Architecture, Head, StackedLinear
 
 K, SIZES, AUX = 3, (30, 50, 20), 0.1
 
@@ -206,3 +205,11 @@ def test_every_backbone_takes_steps(train, clean, monkeypatch, backbone, schedul
 def test_it_learns(train, schedule):
     result = train("demo", target="ink", schedule=schedule, steps=100, batch_size=16).result
     assert result["val_acc"] > 80
+
+
+def test_algorithm_1_trains_a_resnet_under_the_strong_recipe(train, clean, tmp_path):
+    import torchvision
+
+    torch.save(torchvision.models.resnet18().state_dict(), tmp_path / "resnet.pth")
+    flags = {"backbone": "resnet18", "weights": str(tmp_path / "resnet.pth"), "image_size": 32, "head_steps": 2}
+    assert train(clean, recipe="strong", schedule="alg1", steps=1, batch_size=2, **flags).result["selected_step"] == 1

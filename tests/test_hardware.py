@@ -1,18 +1,32 @@
 """What can be checked of GPUs without one."""
 
+import re
+import sys
 from contextlib import nullcontext
 from functools import partial
 
 import pytest
 import torch
-from helpers import RandomSources, assert_same_parameters, float64_method, same_weights
+from helpers import (
+    RandomSources,
+    assert_same_parameters,
+    build_method,
+    float64_method,
+    options_for,
+    same_weights,
+    splits,
+)
 
 from domaingen import hardware
+from domaingen.data.batches import Sampler
 from domaingen.engine import Trainer
 from domaingen.errors import UserError, explain
+from domaingen.fast import gpu
 from domaingen.fast.int8 import Int8Linear, has_int8
 from domaingen.logs import Clock
+from domaingen.method import METHODS
 from domaingen.networks.backbones import BACKBONES
+from domaingen.networks.network import Problem
 
 
 @pytest.mark.parametrize(("card", "fits"), [((7, 0), False), ((6, 1), False), ((8, 9), True), ((13, 0), True)])
@@ -83,3 +97,47 @@ def test_the_pacs_presets_activations_fill_little_over_half_of_a_small_card(back
         network(torch.empty(192, 3, 224, 224, dtype=torch.half, device="meta"))
     gb = sum(tensor.nbytes for tensor in saved.values()) / 1e9
     assert 1 < gb < 0.6 * card_gb
+
+
+def test_the_advice_for_an_old_card_names_this_interpreter():
+    with pytest.raises(UserError, match=re.escape(sys.executable)):
+        hardware.require_kernels((6, 1), ["sm_75"])
+
+
+@pytest.mark.parametrize("half_precision", [False, True])
+def test_fp32_leaves_no_tf32_on(monkeypatch, half_precision):
+    monkeypatch.setattr(torch.cuda, "set_device", lambda device: None)
+    with torch.backends.cudnn.flags(allow_tf32=not half_precision):
+        hardware.tune(torch.device("cuda"), half_precision)
+        assert torch.backends.cudnn.allow_tf32 == torch.backends.cuda.matmul.allow_tf32 == half_precision
+    torch.set_float32_matmul_precision("highest")
+
+
+def test_inference_batches_shrink_with_the_free_memory(monkeypatch):
+    sizes = []
+    for free in (80e9, 2e9, 0.1e9):
+        monkeypatch.setattr(hardware, "free_memory", lambda device, free=free: free)
+        sizes.append(hardware.inference_batch_size(torch.device("cuda"), 224))
+    assert sizes == [259, 64, 4]
+
+
+@pytest.mark.parametrize(("free", "recomputes"), [(1e9, False), (2e7, True)])
+def test_a_step_that_would_not_fit_recomputes_activations_and_gives_the_same_weights(monkeypatch, free, recomputes):
+    options = options_for("deepall", backbone="test_vit", image_size=64, batch_size=16, precision="fp32", augment=False)
+    monkeypatch.setattr(gpu, "free_memory", lambda device: free)
+    methods = []
+    for device in ("cpu", "cuda"):
+        torch.manual_seed(0)
+        methods.append(build_method(options, Problem(("a", "b"), (3, 32, 32), (5, 9, 7))))
+        methods[-1].prepare(torch.device("cpu"))
+        gpu.fit_to_memory(methods[-1], torch.device(device))
+        methods[-1].train().update(Sampler(splits(), options, torch.device("cpu")))
+    assert methods[1].network.backbone.grad_checkpointing == recomputes
+    assert_same_parameters(*methods)
+
+
+def test_a_frozen_backbone_stays_on_the_host(image_text):
+    options = options_for("deepall", frozen=True, backbone="siglip2")
+    method = METHODS["deepall"](options, Problem(("a", "b"), (3, 8, 8), (5, 9)))
+    method.to("meta").network.place(torch.device("meta"))
+    assert method.network.head[0].weight.is_meta and next(method.network.pretrained_layers.parameters()).is_cpu

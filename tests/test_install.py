@@ -1,21 +1,14 @@
 import os
 import re
-import shutil
 import subprocess
 import sys
 import zipfile
 
-from helpers import ROOT
-
-
-def copy_source(source):
-    shutil.copytree(ROOT / "domaingen", source / "domaingen")
-    for path in (*ROOT.glob("*.py"), *(ROOT / name for name in ("pyproject.toml", "requirements.txt", "README.md"))):
-        shutil.copy(path, source)
+from helpers import copy_checkout
 
 
 def test_an_editable_install_is_refused(tmp_path):
-    copy_source(tmp_path)
+    copy_checkout(tmp_path)
     code = "from setuptools.build_meta import build_editable; build_editable('dist')"
     done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode and "Work in the checkout" in done.stderr
@@ -23,7 +16,7 @@ def test_an_editable_install_is_refused(tmp_path):
 
 def test_the_wheel_trains_and_predicts_outside_the_checkout(clean, tmp_path):
     source, site, work = tmp_path / "source", tmp_path / "site", tmp_path / "work"
-    copy_source(source)
+    copy_checkout(source)
 
     def run(*words):
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, (work, site)))}
@@ -49,3 +42,7 @@ def test_the_wheel_trains_and_predicts_outside_the_checkout(clean, tmp_path):
     assert len(run(domaingen, "predict", best, clean / "post").splitlines()) == 31
     code = f"from domaingen.predict import Predictor; import models; print(Predictor('{best}').classes, models.MINE)"
     assert run(sys.executable, "-c", code) == "('four', 'one', 'seven') True\n"
+    call = f"train_er.train(dataset='{clean}', target='pen', recipe='paper', steps=1)"
+    code = f"from domaingen import train_er; print({call}.folder)"
+    folder = run(sys.executable, "-c", code).strip()
+    assert "domaingen/engine.py" in (work / folder / "code.json").read_text()

@@ -29,6 +29,14 @@ def test_the_package_never_imports_a_script():
     assert {name: used & SCRIPTS for name, used in imports().items() if "." in name and used & SCRIPTS} == {}
 
 
+def test_the_source_has_one_statement_a_line():
+    for path in [*ROOT.glob("*.py"), *ROOT.glob("benchmarks/*.py"), *(ROOT / "domaingen").rglob("*.py")]:
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            is_packed = isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Tuple)
+            assert not (is_packed and isinstance(node.value, ast.Tuple)), f"{path}:{node.lineno}"
+            assert not isinstance(node, ast.NamedExpr), f"{path}:{node.lineno}"
+
+
 def test_no_import_is_circular_or_by_name():
     assert "train_er" in TopologicalSorter(imports()).static_order()
     assert not {"importlib", "runpy"} & set().union(*imports().values())

@@ -91,6 +91,16 @@ def test_alexnets_fc6_and_fc7_are_loaded_into_the_classifier(tmp_path):
     torch.testing.assert_close(stock.classifier[-1](network.head[:-1](network.backbone(x))), stock(x))
 
 
+def test_weights_are_fetched_by_their_commit(resnet, tmp_path, monkeypatch):
+    save_file(resnet.state_dict(), tmp_path / "model.safetensors")
+    asked = []
+    monkeypatch.setattr(
+        "huggingface_hub.hf_hub_download", lambda *_, revision: asked.append(revision) or tmp_path / "model.safetensors"
+    )
+    classifier("resnet18", weights="imagenet")
+    assert [len(revision) for revision in asked] == [40]
+
+
 def test_weights_that_cannot_be_had_are_an_error(train, clean, tmp_path, resnet, monkeypatch):
     def unreachable(*_, **__):
         raise OSError("no route")

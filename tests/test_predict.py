@@ -137,11 +137,14 @@ def test_calibration_finds_the_temperature_that_the_labels_were_drawn_at():
 )
 def test_an_exported_model_resizes_and_answers_as_predict_does(train, clean, tmp_path, flags):
     onnxruntime = pytest.importorskip("onnxruntime")
+    onnx = pytest.importorskip("onnx")
     run = train(clean, "deepall", steps=3, **flags)
     export_onnx(load_network(run.folder), tmp_path / "model.onnx")
     model, predictor = onnxruntime.InferenceSession(tmp_path / "model.onnx"), Predictor(run.folder, "cpu")
     assert json.loads(model.get_modelmeta().custom_metadata_map["classes"]) == list(predictor.classes)
     assert str(ROOT).encode() not in (tmp_path / "model.onnx").read_bytes()
+    readers = [node.op_type for node in onnx.load(tmp_path / "model.onnx").graph.node if "images" in node.input]
+    assert set(readers) - {"Shape"} == {"Cast"}  # as TensorRT needs
     for shape in ((1, 9, 70), (3, 131, 57), (2, 32, 32)):
         images = np.random.default_rng(0).integers(256, size=(*shape, 3), dtype=np.uint8)
         expected = [prediction.probabilities for prediction in predictor(images)]

@@ -13,7 +13,8 @@ CHANNELS = (1, 3, 4)
 def _as_bytes(values: np.ndarray) -> np.ndarray:
     if values.dtype == np.uint8:
         return values
-    low, high = float(values.min()), float(values.max())
+    low = float(values.min())
+    high = float(values.max())
     if values.dtype == np.uint16:
         white = 65535
     elif values.dtype.kind in "fb" and low >= -FLOAT_OVERSHOOT and high <= 1 + FLOAT_OVERSHOOT:

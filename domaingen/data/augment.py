@@ -15,7 +15,9 @@ from torch.nn.functional import conv2d, pad
 from domaingen.hardware import upload
 from domaingen.options import Options
 
-AREA, ASPECT, JITTER = (0.8, 1.0), (3 / 4, 4 / 3), 0.4
+AREA = (0.8, 1.0)
+ASPECT = (3 / 4, 4 / 3)
+JITTER = 0.4
 BRIGHTNESS, CONTRAST, SATURATION, HUE = range(4)
 CPU_CHUNK_VALUES = 1 << 20  # a chunk stays in the cache through all of its passes
 
@@ -75,7 +77,8 @@ def grey(x: Tensor) -> Tensor:
 
 def shift_hue(x: Tensor, turns: Tensor) -> Tensor:
     red, green, blue = x.unbind(1)
-    high, low = x.amax(1), x.amin(1)
+    high = x.amax(1)
+    low = x.amin(1)
     spread = high - low
     sixths = torch.where(
         high == red, green - blue, torch.where(high == green, blue - red + 2 * spread, red - green + 4 * spread)
@@ -133,7 +136,8 @@ def _some(share: float, change: Callable[[Tensor], Tensor], x: Tensor) -> Tensor
 
 def shift_and_scale(x: Tensor, amount: float) -> Tensor:
     """Both axes get the same scale, so no line changes its angle. The border's pixels fill what comes into view."""
-    side, scale = x.shape[-1], _uniform(x, -2 * amount, 2 * amount).exp_()
+    side = x.shape[-1]
+    scale = _uniform(x, -2 * amount, 2 * amount).exp_()
     from_centre = torch.arange(side, device=x.device).view(side, 1) - (side - 1) / 2
     down, across = (
         resampling((from_centre * scale + (side - 1) / 2 + side * _uniform(x, -amount, amount)).clamp_(0, side - 1))

@@ -38,11 +38,13 @@ class Pool:
     """Several splits as one set, numbered one after the other."""
 
     def __init__(self, splits: Sequence[Split], device: torch.device) -> None:
-        self.splits, self.device = splits, device
+        self.splits = splits
+        self.device = device
         self.rows = np.concatenate([split.rows for split in splits])
         self.labels = np.concatenate([split.labels for split in splits])
         self.domains = np.repeat(np.arange(len(splits)), [len(split) for split in splits])
-        self.shape, self.dtype = splits[0].pixels.shape[1:], splits[0].pixels.dtype
+        self.shape = splits[0].pixels.shape[1:]
+        self.dtype = splits[0].pixels.dtype
         self.resident: Tensor | None = None
         size = len(self) * prod(self.shape) * self.dtype.itemsize
         if device.type == "cuda" and 0 < size < RESIDENT_SHARE * free_memory(device):
@@ -55,7 +57,9 @@ class Pool:
         self.resident = torch.cat([batch.x for batch in self.in_order(1024)])
 
     def gather(self, index: np.ndarray) -> np.ndarray:
-        pixels, rows, domains = np.empty((len(index), *self.shape), self.dtype), self.rows[index], self.domains[index]
+        pixels = np.empty((len(index), *self.shape), self.dtype)
+        rows = self.rows[index]
+        domains = self.domains[index]
         for domain, split in enumerate(self.splits):
             here = domains == domain
             pixels[here] = split.pixels[rows[here]]
@@ -76,8 +80,13 @@ class Shuffle:
     """Endless shuffled passes over a range. Its whole state is `position`, so it resumes exactly."""
 
     def __init__(self, start: int, size: int, seed: Sequence[int], weights: np.ndarray | None = None) -> None:
-        self.start, self.size, self.seed, self.weights, self.position = start, size, seed, weights, 0
-        self._pass, self._order = -1, np.empty(0, np.int64)
+        self.start = start
+        self.size = size
+        self.seed = seed
+        self.weights = weights
+        self.position = 0
+        self._pass = -1
+        self._order = np.empty(0, np.int64)
 
     def order_of(self, number: int) -> np.ndarray:
         """With weights, a pass has each row as often as its weight asks, rounded up or down."""
@@ -94,9 +103,11 @@ class Shuffle:
         while count:
             number, offset = divmod(self.position, self.size)
             if number != self._pass:
-                self._pass, self._order = number, self.order_of(number)
+                self._pass = number
+                self._order = self.order_of(number)
             parts.append(self._order[offset : offset + count])
-            self.position, count = self.position + len(parts[-1]), count - len(parts[-1])
+            self.position = self.position + len(parts[-1])
+            count = count - len(parts[-1])
         return self.start + np.concatenate(parts)
 
 
@@ -104,7 +115,8 @@ class Sampler:
     """Draws `Sources`' batches from the training splits, with the papers' augmentation."""
 
     def __init__(self, splits: Sequence[Split], options: Options, device: torch.device) -> None:
-        self.pool, self.options = Pool(splits, device), options
+        self.pool = Pool(splits, device)
+        self.options = options
         self.are_images = len(self.pool.shape) == 3
         self.sizes = [len(split) for split in splits]
         ranges = [(sum(self.sizes[:i]), size) for i, size in enumerate(self.sizes)] + [(0, len(self.pool))]

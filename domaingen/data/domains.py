@@ -11,7 +11,7 @@ import numpy as np
 from domaingen.data.cache import cached
 from domaingen.data.downloads import Download
 from domaingen.data.folders import ImageFile, fold
-from domaingen.data.images import Decoded, Facts, Reading, short_hash, typical_side
+from domaingen.data.images import Decoded, Facts, Preprocessing, short_hash, typical_side
 from domaingen.data.layout import scan
 from domaingen.data.viewing import FAITHFUL, PLAIN
 from domaingen.errors import UserError
@@ -27,14 +27,16 @@ class Domain:
     name: str
     classes: Sequence[str]  # of each row
     splits: Sequence[str | None]  # of each row: train, val, test, fresh, or None where the data does not say
-    generate: Callable[[Reading, Path], Decoded] | None = None  # unless it is made of files
+    generate: Callable[[Preprocessing, Path], Decoded] | None = None  # unless it is made of files
     paths: Sequence[str] = ()
     groups: Sequence[str] = ()
     owner: str = ""  # names its cache
 
-    def load(self, reading: Reading, cache_dir: Path) -> Decoded:
+    def load(self, preprocessing: Preprocessing, cache_dir: Path) -> Decoded:
         return (
-            self.generate(reading, cache_dir) if self.generate else cached(self.paths, self.owner, reading, cache_dir)
+            self.generate(preprocessing, cache_dir)
+            if self.generate
+            else cached(self.paths, self.owner, preprocessing, cache_dir)
         )
 
     def sample(self, at_most: int | None) -> "Domain":
@@ -81,9 +83,9 @@ class Benchmark:
         """A user's images are guarded against leaks and imbalance; a benchmark keeps its published protocol."""
         return "own" in self.traits
 
-    def reading(self, options: Options) -> Reading:
+    def preprocessing(self, options: Options) -> Preprocessing:
         viewer = FAITHFUL if self.is_own else PLAIN
-        return Reading(options.image_size, 3, options.interpolation, options.pad, viewer, self.has_cut_jpegs)
+        return Preprocessing(options.image_size, 3, options.interpolation, options.pad, viewer, self.has_cut_jpegs)
 
 
 @dataclass(frozen=True)
@@ -153,8 +155,10 @@ def of_files(benchmark: Benchmark, listed: Iterable[ImageFile], origin: Path) ->
     domains = {}
     for name, images in sorted(files.items()):
         images.sort(key=lambda image: fold(image.folders[1]))  # `Dog` and `dog` take the same place
-        classes, splits = [image.folders[1] for image in images], [image.split for image in images]
-        paths, groups = [image.path for image in images], [image.group for image in images]
+        classes = [image.folders[1] for image in images]
+        splits = [image.split for image in images]
+        paths = [image.path for image in images]
+        groups = [image.group for image in images]
         domains[name] = Domain(name, classes, splits, None, paths, groups, f"{origin.resolve()}/{name}")
     return Dataset(benchmark.name, benchmark, domains)
 

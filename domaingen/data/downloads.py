@@ -7,6 +7,7 @@ import zipfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache, partial
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from stat import S_ISLNK
 from typing import Any
@@ -27,7 +28,11 @@ class Download:
 
     def find(self, data_dir: Path) -> Path | None:
         """The benchmark's folder, if the user has it."""
-        return next((path for name in self.folders if (path := data_dir / name).is_dir() and any(path.iterdir())), None)
+        for name in self.folders:
+            folder = data_dir / name
+            if folder.is_dir() and any(folder.iterdir()):
+                return folder
+        return None
 
 
 def drive(*ids: str) -> tuple[str, ...]:
@@ -36,10 +41,12 @@ def drive(*ids: str) -> tuple[str, ...]:
 
 def fetch(name: str, download: Download, data_dir: Path, verify: Callable[[Path], None]) -> Path:
     """The benchmark's folder, downloaded first if it is missing. `verify` raises if an archive holds something else."""
-    if found := download.find(data_dir):
+    found = download.find(data_dir)
+    if found:
         return found
     with exclusive(data_dir):
-        if found := download.find(data_dir):  # another process has fetched it meanwhile
+        found = download.find(data_dir)
+        if found:  # another process has fetched it meanwhile
             return found
         staging = data_dir / f".{name}.download"
         try:
@@ -59,7 +66,9 @@ def _emptied(folder: Path) -> Path:
 def _fetch_torchvision(download: Download, staging: Path, data_dir: Path) -> Path:
     import torchvision
 
-    loader, folder, content = download.torchvision, download.folders[0], download.layout
+    loader = download.torchvision
+    folder = download.folders[0]
+    content = download.layout
     try:
         getattr(torchvision.datasets, loader)(_emptied(staging), download=True)
     except (OSError, RuntimeError) as error:
@@ -72,12 +81,14 @@ def _unpack(archive: Path, folder: Path) -> None:
     """Plain files only, within `folder` and within reason."""
     room = MAX_EXPANSION * archive.stat().st_size
     for name, is_plain, content in _members(archive):
-        if not is_plain or not (path := (folder / name).resolve()).is_relative_to(folder.resolve()):
+        path = (folder / name).resolve()
+        if not is_plain or not path.is_relative_to(folder.resolve()):
             raise UserError(f"the archive holds a link, or a path that leaves it: {name}")
         path.parent.mkdir(parents=True, exist_ok=True)
         with content() as source, path.open("wb") as file:
-            while block := source.read(1 << 20):
-                if (room := room - len(block)) < 0:
+            for block in iter(partial(source.read, 1 << 20), b""):
+                room -= len(block)
+                if room < 0:
                     raise UserError(f"the archive unpacks to over {MAX_EXPANSION} times its size")
                 file.write(block)
 
@@ -96,20 +107,42 @@ def _members(archive: Path) -> Iterator[tuple[str, bool, Callable[[], Any]]]:
         raise UserError("the reply is not a whole zip or tar archive (Drive sends a web page when over quota)")
 
 
+def _download(url: str, archive: Path) -> None:
+    """Gives up on a server that stalls. The gdown that Colab has takes no timeout, so a thread is watched instead."""
+    import gdown  # slow to import
+
+    pool = ThreadPool(1)  # its thread does not keep the process from ending
+    download = pool.apply_async(
+        gdown.download, (url, str(archive)), {"use_cookies": False, "quiet": not sys.stderr.isatty()}
+    )
+    pool.close()
+    received = 0
+    while True:
+        download.wait(STALL_SECONDS)
+        if download.ready():
+            download.get()
+            return
+        before = received
+        received = sum(path.stat().st_size for path in archive.parent.iterdir())
+        if received == before:
+            raise UserError(f"the server sent nothing for {STALL_SECONDS} seconds")
+
+
 def _fetch_archive(
     name: str, download: Download, staging: Path, data_dir: Path, verify: Callable[[Path], None]
 ) -> Path:
-    import gdown
-
-    destination, failures = data_dir / download.folders[0], []
+    destination = data_dir / download.folders[0]
+    failures = []
     for url in download.urls:
         note(f"downloading {name} from {url}")
-        archive, unpacked = _emptied(staging) / "archive", staging / "unpacked"
+        archive = _emptied(staging) / "archive"
+        unpacked = staging / "unpacked"
         try:
-            gdown.download(url, str(archive), use_cookies=False, timeout=STALL_SECONDS, quiet=not sys.stderr.isatty())
+            _download(url, archive)
             _unpack(archive, unpacked)
             top = [path for path in unpacked.iterdir() if not path.name.startswith((".", "__MACOSX"))]
-            verify(content := top[0] if len(top) == 1 and top[0].is_dir() else unpacked)
+            content = top[0] if len(top) == 1 and top[0].is_dir() else unpacked
+            verify(content)
             return content.replace(destination)
         except Exception as error:  # the network, gdown and each archive format have their own kinds
             failures.append(f"\n  {url}: {' '.join(str(error).split())}")

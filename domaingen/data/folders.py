@@ -101,10 +101,15 @@ def _split_folders(folders: list[os.DirEntry[str]], at_top: bool) -> dict[str, s
         if len(patterns) > 1 or (at_top and _levels(named[0].path) < 2):
             named = [entry for entry in named if fold(entry.name) in SPLIT_NAMES]
     splits = {entry.name: str(split_named(entry.name)) for entry in named}
-    only_splits = len(named) == len(folders)
-    train_and_more = {"train"} < set(splits.values())
+    have_no_other_sibling = len(named) == len(folders)
+    include_train_and_another = {"train"} < set(splits.values())
     hold_folders = any(_levels(entry.path, 1) for entry in named)
-    return splits if only_splits + train_and_more + hold_folders >= 2 else {}  # classes can have any one of these
+    # Any one of these three signs could hold for classes too, so it takes two.
+    if hold_folders:
+        are_splits = have_no_other_sibling or include_train_and_another
+    else:
+        are_splits = have_no_other_sibling and include_train_and_another
+    return splits if are_splits else {}
 
 
 def _is_split_list(path: str) -> bool:
@@ -120,7 +125,8 @@ def walk(root: str, read_splits: bool) -> Walk:
     found = Walk()
 
     def visit(folder: str, above: tuple[str, ...], split: str | None, trail: tuple[str, ...]) -> None:
-        if (real := os.path.realpath(folder)) in trail:  # a link back up the tree
+        real = os.path.realpath(folder)
+        if real in trail:  # a link back up the tree
             return
         folders, files = _visible(folder)
         if above[-1:] == ("report",) and any(entry.name == "runs.csv" for entry in files):  # our own figures
@@ -129,8 +135,8 @@ def walk(root: str, read_splits: bool) -> Walk:
             suffix = os.path.splitext(entry.name)[1][1:].lower()
             if suffix in IMAGE_SUFFIXES:
                 found.images.append(ImageFile(entry.path, above, split))
-            elif suffix in ("txt", "lst") and (named := split_named(entry.name)) and _is_split_list(entry.path):
-                found.lists.append((Path(entry.path), named))
+            elif suffix in ("txt", "lst") and split_named(entry.name) and _is_split_list(entry.path):
+                found.lists.append((Path(entry.path), str(split_named(entry.name))))
             elif suffix in TABLE_SUFFIXES and len(above) < 2:
                 found.tables.append(Path(entry.path))
             elif suffix not in CLUTTER_SUFFIXES and not folders:

@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import os
 import warnings
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -14,6 +15,7 @@ from typing import NamedTuple
 import numpy as np
 from joblib import cpu_count
 from PIL import Image, UnidentifiedImageError
+from PIL.ImageFile import ImageFile
 
 from domaingen.data.viewing import FAITHFUL, as_viewed, declarations, is_stored_deep
 
@@ -32,7 +34,7 @@ Picture = str | Path | bytes | Image.Image
 
 
 @dataclass(frozen=True)
-class Reading:
+class Preprocessing:
     """How a picture becomes a network's input."""
 
     size: int
@@ -71,9 +73,10 @@ def short_hash(content: bytes) -> str:
     return hashlib.sha1(content, usedforsecurity=False).hexdigest()[:16]
 
 
-def to_square(image: Image.Image, reading: Reading) -> Image.Image:
-    size, resampling = reading.size, Image.Resampling[reading.interpolation.upper()]
-    if not reading.pad:
+def to_square(image: Image.Image, preprocessing: Preprocessing) -> Image.Image:
+    size = preprocessing.size
+    resampling = Image.Resampling[preprocessing.interpolation.upper()]
+    if not preprocessing.pad:
         return image if image.size == (size, size) else image.resize((size, size), resampling)
     width, height = (max(1, side * size // max(image.size)) for side in image.size)
     square = Image.new("RGB", (size, size))
@@ -81,28 +84,32 @@ def to_square(image: Image.Image, reading: Reading) -> Image.Image:
     return square
 
 
-def decode(source: Picture, reading: Reading) -> tuple[Image.Image, Facts]:
+def decode(source: Picture, preprocessing: Preprocessing) -> tuple[Image.Image, Facts]:
     content = b""
-    if getattr(source, "tile", None) and getattr(source, "filename", "") and not source.tell():  # type: ignore[union-attr]
-        source = source.filename  # type: ignore[union-attr]  # opened and never loaded, so it is still that file
+    if isinstance(source, ImageFile) and source.tile and source.filename and source.tell() == 0:
+        source = os.fsdecode(source.filename)  # it was opened and never loaded, so it is still that file
     if isinstance(source, Image.Image):
         file = source.copy()
         file.info.update(declarations(source).items())
     else:
         content = source if isinstance(source, bytes) else Path(source).read_bytes()
-        file = Image.open(io.BytesIO(content + END_OF_JPEG if reading.completes_jpegs else content), formats=FORMATS)
+        file = Image.open(
+            io.BytesIO(content + END_OF_JPEG if preprocessing.completes_jpegs else content), formats=FORMATS
+        )
         file.info.update(declarations(file).items())
     if file.width * file.height > MAX_PIXELS:
         raise Image.DecompressionBombError
-    file.draft(None, (4 * reading.size, 4 * reading.size))  # a large JPEG decodes faster at a fraction of its size
+    file.draft(
+        None, (4 * preprocessing.size, 4 * preprocessing.size)
+    )  # a large JPEG decodes faster at a fraction of its size
     deep = is_stored_deep(file)
-    image = as_viewed(file, reading.viewer)
+    image = as_viewed(file, preprocessing.viewer)
     facts = Facts(deep=deep, faint=deep and is_faint(image))
-    if reading.fingerprints:
+    if preprocessing.fingerprints:
         facts = facts._replace(
             picture=short_hash(repr(image.size).encode() + image.tobytes()), file=short_hash(content)
         )
-    return to_square(image, reading), facts
+    return to_square(image, preprocessing), facts
 
 
 def is_faint(image: Image.Image) -> bool:
@@ -115,13 +122,14 @@ def use_too_few_bits(facts: Sequence[Facts]) -> bool:
     return sum(image.faint for image in facts) > 0.9 * sum(image.deep for image in facts)
 
 
-def decode_all(sources: Sequence[Picture], reading: Reading) -> Decoded:
-    count, size = len(sources), reading.size
-    decoded = Decoded(np.zeros((count, reading.channels, size, size), np.uint8), [Facts()] * count)
+def decode_all(sources: Sequence[Picture], preprocessing: Preprocessing) -> Decoded:
+    count = len(sources)
+    size = preprocessing.size
+    decoded = Decoded(np.zeros((count, preprocessing.channels, size, size), np.uint8), [Facts()] * count)
     for row, source in enumerate(sources):
         try:
-            image, decoded.facts[row] = decode(source, reading)
-            raw = (image if reading.channels == 3 else image.convert("L")).tobytes()
+            image, decoded.facts[row] = decode(source, preprocessing)
+            raw = (image if preprocessing.channels == 3 else image.convert("L")).tobytes()
             decoded.pixels[row] = np.frombuffer(raw, np.uint8).reshape(size, size, -1).transpose(2, 0, 1)
         except Image.DecompressionBombError:
             decoded.errors[row] = f"larger than the limit of {MAX_PIXELS // 10**6} megapixels; scale it down"
@@ -135,15 +143,15 @@ def decode_all(sources: Sequence[Picture], reading: Reading) -> Decoded:
 
 
 def decode_in_chunks(
-    paths: Sequence[Picture], reading: Reading, chunk: int = FILES_PER_TASK, overlap: bool = True
+    paths: Sequence[Picture], preprocessing: Preprocessing, chunk: int = FILES_PER_TASK, overlap: bool = True
 ) -> Iterator[Decoded]:
     """Decodes in order on every core, a bounded distance ahead. Without `overlap`, it pauses for the consumer."""
     # Tiny files spend their time in Python, where more threads only contend for the interpreter.
-    workers = min(cpu_count(), 16) if reading.size > 64 or typical_side(paths[:8]) > 64 else 1
+    workers = min(cpu_count(), 16) if preprocessing.size > 64 or typical_side(paths[:8]) > 64 else 1
     with ThreadPoolExecutor(workers) as pool:
         pending: deque[Future[Decoded]] = deque()
         for start in range(0, len(paths), chunk):
-            pending.append(pool.submit(decode_all, paths[start : start + chunk], reading))
+            pending.append(pool.submit(decode_all, paths[start : start + chunk], preprocessing))
             if overlap and len(pending) > workers:
                 yield pending.popleft().result()
             elif not overlap and len(pending) == workers:

@@ -13,7 +13,8 @@ from domaingen.data.table import are_ids, refuse_if_it_holds_the_labels
 from domaingen.errors import UserError
 
 MASK_WORD = r"(?:masks?|seg|segmentations?|labels?|annotations?|gt|ground[ _-]?truth)"
-MASK_FOLDER, MASK_ENDING = re.compile(rf"(?:.*[ _-])?{MASK_WORD}"), re.compile(rf"[ _.-]{MASK_WORD}(?:[ _-]?\d+)?$")
+MASK_FOLDER = re.compile(rf"(?:.*[ _-])?{MASK_WORD}")
+MASK_ENDING = re.compile(rf"[ _.-]{MASK_WORD}(?:[ _-]?\d+)?$")
 IMAGE_FOLDERS = ("images", "image", "imgs", "img")
 HELD_OUT = "|".join(name for name, split in SPLIT_NAMES.items() if split != "train")
 NOT_A_CLASS = re.compile(rf"(?:{HELD_OUT}|unlabell?ed|unsorted)[ _-]?(?:set|data|images?|imgs?|files|\d*)")
@@ -72,7 +73,9 @@ def _without_masks(images: list[ImageFile]) -> list[ImageFile]:
         if any(folders[:i] in have_images and MASK_FOLDER.fullmatch(fold(name)) for i, name in enumerate(folders))
     }
     stems = [os.path.splitext(image.path)[0].lower() for image in images]
-    known, kept, masks = set(stems), [], []
+    known = set(stems)
+    kept = []
+    masks = []
     for image, stem in zip(images, stems, strict=True):
         ending = MASK_ENDING.search(stem[-24:])
         if image.folders in mask_folders or (ending and stem.removesuffix(ending[0]) in known):
@@ -127,7 +130,8 @@ def _are_numbered(names: set[str]) -> bool:
 def _refuse_unclear_levels(root: Path, layout: set[tuple[str, ...]]) -> None:
     """Classes are the names that come again in each branch. That must not fit another level better."""
     remedy = f"Arrange it as {LAYOUT}, or list the images in a table and pass --dataset FILE.csv."
-    classes, inside = defaultdict[str, set[str]](set), defaultdict[tuple[str, str], set[str]](set)
+    classes = defaultdict[str, set[str]](set)
+    inside = defaultdict[tuple[str, str], set[str]](set)
     for domain, name, *deeper in layout:
         classes[domain].add(fold(name))
         inside[domain, name] |= set(map(fold, deeper[:1]))
@@ -135,7 +139,8 @@ def _refuse_unclear_levels(root: Path, layout: set[tuple[str, ...]]) -> None:
         raise UserError(
             f"no two domains of {root} share a class: are {', '.join(sorted(classes)[:4])} the classes? {remedy}"
         )
-    outer, inner = set().union(*classes.values()), set().union(*inside.values())
+    outer = set().union(*classes.values())
+    inner = set().union(*inside.values())
     recur = len(outer) > 1 and len(inner) > 1 and 2 * sum(map(len, inside.values())) > len(inside) * len(inner) + 1
     if recur and (_are_numbered(outer) or not _are_numbered(inner)):
         first, second = (", ".join(sorted(names)[:4]) for names in (outer, inner))

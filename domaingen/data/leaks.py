@@ -18,12 +18,12 @@ from domaingen.data import copies
 from domaingen.data.copies import LINK, Thumbnails, classes_look_alike, find_links, thumbnails_of
 from domaingen.data.domains import Domain
 from domaingen.data.folders import fold
-from domaingen.data.images import Reading
+from domaingen.data.images import Preprocessing
 from domaingen.fingerprint import cache_key
 from domaingen.storage import DAMAGED_ARRAYS, atomic_write, digest
 
 # Images are compared at one size, so that a run's own image size never changes its splits.
-READING = Reading(2 * copies.SIDE)
+PREPROCESSING = Preprocessing(2 * copies.SIDE)
 MAX_BLOCKS = 8
 # Tools that export augmented images keep the original's name in each: shot_jpg.rf.HASH.jpg, or shot_aug2.jpg.
 EXPORTED_NAME = re.compile(r"(.+?)[._](?:jpe?g|png|bmp|tiff?|webp)[._-].+")
@@ -34,11 +34,11 @@ class Block:
     """One or more domains, whose images are numbered one after the other. What it finds is cached on disk."""
 
     def __init__(self, domains: Sequence[Domain], cache_dir: Path) -> None:
-        decoded = [domain.load(READING, cache_dir) for domain in domains]
+        decoded = [domain.load(PREPROCESSING, cache_dir) for domain in domains]
         self.pixels = [images.pixels for images in decoded]
         self.hashes = [picture for images in decoded for picture in images.hashes]
         self.classes = [fold(name) for domain in domains for name in domain.classes]
-        self.key = digest([self.hashes, cache_key(Reading.__module__, "data/copies.py", "data/leaks.py")])
+        self.key = digest([self.hashes, cache_key(Preprocessing.__module__, "data/copies.py", "data/leaks.py")])
         self.folder = cache_dir / "look-alikes"
 
     @cached_property

@@ -22,7 +22,8 @@ def _list_lines(path: Path) -> Iterator[tuple[str, str, str | None]]:
         raise UserError(f"the split list {path} names no images. Fill it in, or remove it.")
     for number, line in enumerate(text.splitlines(), 1):
         line = line.strip()
-        if line.strip(",;") and not line.startswith("#") and (parts := LIST_LINE.fullmatch(line)):
+        parts = LIST_LINE.fullmatch(line)
+        if parts and line.strip(",;") and not line.startswith("#"):
             yield f"{path}, line {number}", parts["path"], parts["label"]
 
 
@@ -56,7 +57,8 @@ class _Finder:
 
 def apply_lists(images: list[ImageFile], lists: list[tuple[Path, str]]) -> list[ImageFile]:
     """Takes splits from the lists. Classes go by folder name, so labels may count from 0 or 1, but must agree."""
-    finder, splits = _Finder(images), dict[str, str]()
+    finder = _Finder(images)
+    splits: dict[str, str] = {}
     listed_splits: dict[str, set[str]] = defaultdict(set)
     for path, split in sorted(lists, key=lambda item: item[1] == "test"):
         class_of_label: dict[tuple[str, int], str] = {}
@@ -69,7 +71,8 @@ def apply_lists(images: list[ImageFile], lists: list[tuple[Path, str]]) -> list[
                 )
             image = found[0]
             domain, name = image.folders[:2]
-            if label and (other := class_of_label.setdefault((domain, int(label)), name)) != name:
+            other = class_of_label.setdefault((domain, int(label)), name) if label else name
+            if other != name:
                 raise UserError(f"{place}: label {label} is given to both '{other}' and '{name}'. Correct the list.")
             # PACS's test lists repeat the other two.
             if splits.setdefault(image.path, split) != split and split != "test":

@@ -71,32 +71,41 @@ def draw_validation(
 
     `clusters` numbers the rows of all the domains in turn. A cluster is held out whole, or not at all.
     """
-    parts, starts = np.concatenate(given), np.cumsum([0, *map(len, given)])
-    clusters = np.arange(len(parts)) if clusters is None else clusters
-    strata: list[np.ndarray] = []  # the training rows of one class of one domain, shuffled
+    parts = np.concatenate(given)
+    starts = np.cumsum([0, *map(len, given)])
+    if clusters is None:
+        clusters = np.arange(len(parts))
+    strata: list[np.ndarray] = []  # each is the training rows of one class of one domain, shuffled
     for domain, own, start in zip(domains, given, starts, strict=False):
-        rng = np.random.RandomState([options.seed, 0 if dataset.shared_images else zlib.crc32(domain.name.encode())])
+        if "val" in own or not options.val_fraction:
+            continue
         by_class = defaultdict(list)
-        for row in np.flatnonzero(own == "train").tolist() if "val" not in own and options.val_fraction else ():
+        for row in np.flatnonzero(own == "train").tolist():
             by_class[fold(domain.classes[row])].append(start + row)
+        # A rotated set holds out the same base images at every angle.
+        rng = np.random.RandomState([options.seed, 0 if dataset.shared_images else zlib.crc32(domain.name.encode())])
         strata += [rng.permutation(rows) for _, rows in sorted(by_class.items())]
 
-    members: dict[int, list[tuple[int, int]]] = defaultdict(list)  # of each cluster: the row and its stratum
-    for i, rows in enumerate(strata):
+    members: dict[int, list[tuple[int, int]]] = defaultdict(list)  # of each cluster: a row and its stratum
+    for stratum, rows in enumerate(strata):
         for row, cluster in zip(rows.tolist(), clusters[rows].tolist(), strict=True):
-            members[cluster].append((row, i))
-    training, held = np.bincount(clusters[parts == "train"], minlength=len(parts)), [0] * len(strata)
-    for i, rows in enumerate(strata):
+            members[cluster].append((row, stratum))
+    training_rows = np.bincount(clusters[parts == "train"], minlength=len(parts))  # of each cluster
+    held_out = [0] * len(strata)
+    for stratum, rows in enumerate(strata):
         wanted = max(1, round(options.val_fraction * len(rows)))
-        shares = Counter(clusters[rows].tolist())
-        for cluster in sorted(shares, key=lambda cluster: shares[cluster] > 2 * wanted):  # the largest come last
-            if held[i] >= wanted or (held[i] and shares[cluster] > 2 * wanted):
+        sizes = Counter(clusters[rows].tolist())
+        oversized = {cluster for cluster, size in sizes.items() if size > 2 * wanted}
+        for cluster in sorted(sizes, key=oversized.__contains__):  # those are taken only if there is nothing else
+            if held_out[stratum] >= wanted or (held_out[stratum] and cluster in oversized):
                 break
-            taken = Counter(stratum for _, stratum in members[cluster])
-            can_move = len(members[cluster]) == training[cluster]
-            if can_move and all(held[j] + n < len(strata[j]) for j, n in taken.items()):  # each class still trains
-                for row, j in members.pop(cluster):
-                    parts[row], held[j] = "val", held[j] + 1
+            taken = Counter(other for _, other in members[cluster])
+            can_move_whole = len(members[cluster]) == training_rows[cluster]
+            leaves_some_to_train = all(held_out[other] + n < len(strata[other]) for other, n in taken.items())
+            if can_move_whole and leaves_some_to_train:
+                for row, other in members.pop(cluster):
+                    parts[row] = "val"
+                    held_out[other] += 1
     return np.split(parts, starts[1:-1])
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 from domaingen.data.domains import Benchmark, Dataset, Domain
-from domaingen.data.images import Decoded, Reading
+from domaingen.data.images import Decoded, Preprocessing
 
 ANGLES = (0, 15, 30, 45, 60, 75)
 DEMO_DOMAINS = ("chalk", "ink", "neon", "static")
@@ -30,7 +30,8 @@ def demo_domains() -> dict[str, tuple[np.ndarray, np.ndarray]]:
     """
     from sklearn.datasets import load_digits
 
-    digits, rng = load_digits(), np.random.RandomState(0)  # RandomState's stream is frozen across NumPy versions
+    digits = load_digits()
+    rng = np.random.RandomState(0)  # RandomState's stream is frozen across NumPy versions
     enlarged = [
         Image.fromarray(digit.astype(np.float32) / 16).resize((DEMO_SIDE, DEMO_SIDE), Image.Resampling.BICUBIC)
         for digit in digits.images
@@ -43,29 +44,39 @@ def demo_domains() -> dict[str, tuple[np.ndarray, np.ndarray]]:
 
     domains = {}
     for name, rows in zip(DEMO_DOMAINS, shares, strict=True):
-        stroke, n = strokes[rows], len(rows)
+        stroke = strokes[rows]
+        n = len(rows)
         if name == "chalk":  # grainy white on a green board
             stroke = stroke * rng.uniform(0.6, 1, stroke.shape)
-            ground, pen = colours(n, (0, 0.2, 0.1), (0.1, 0.35, 0.2)), colours(n, (0.9,) * 3, (1,) * 3)
+            ground = colours(n, (0, 0.2, 0.1), (0.1, 0.35, 0.2))
+            pen = colours(n, (0.9,) * 3, (1,) * 3)
         elif name == "ink":  # thick gold on red, ruled like a ledger
             stroke = np.sqrt(stroke)
             ruled = (np.arange(DEMO_SIDE) + rng.randint(4, size=(n, 1))) % 4 == 0
             ground = colours(n, (0.35, 0, 0), (0.6, 0.15, 0.15)) + 0.25 * ruled[:, None, :, None]
             pen = colours(n, (0.9, 0.7, 0.1), (1, 0.9, 0.4))
         elif name == "neon":  # thin strokes of any bright colour on black
-            stroke, tint = stroke**2, colours(n, (0.1,) * 3, (1,) * 3)
-            ground, pen = np.zeros_like(tint), tint / tint.max(1, keepdims=True)
+            stroke = stroke**2
+            tint = colours(n, (0.1,) * 3, (1,) * 3)
+            ground = np.zeros_like(tint)
+            pen = tint / tint.max(1, keepdims=True)
         else:  # pale strokes on coloured noise
-            ground, pen = rng.uniform(0, 0.7, (n, 3, DEMO_SIDE, DEMO_SIDE)), colours(n, (0.75,) * 3, (1,) * 3)
+            ground = rng.uniform(0, 0.7, (n, 3, DEMO_SIDE, DEMO_SIDE))
+            pen = colours(n, (0.75,) * 3, (1,) * 3)
         pixels = np.rint(255 * (ground + stroke * (pen - ground))).astype(np.uint8)
         domains[name] = (pixels, digits.target[rows])
     return domains
 
 
 def rotated_domains(
-    benchmark: Benchmark, classes: np.ndarray, per_class: int, seed: int, origin: str, side: int,
-    base: Callable[[np.ndarray, Reading, Path], Decoded],
-) -> Dataset:  # fmt: skip
+    benchmark: Benchmark,
+    classes: np.ndarray,
+    per_class: int,
+    seed: int,
+    origin: str,
+    side: int,
+    base: Callable[[np.ndarray, Preprocessing, Path], Decoded],
+) -> Dataset:
     """`per_class` random base images at six angles, and as many others as `fresh` test images."""
     rng = np.random.RandomState(seed)
     shuffled = [rng.permutation(np.flatnonzero(classes == label)) for label in np.unique(classes)]
@@ -73,8 +84,8 @@ def rotated_domains(
     rows = np.concatenate([chosen, *(rows[per_class : 2 * per_class] for rows in shuffled)])
     splits = [None] * len(chosen) + ["fresh"] * (len(rows) - len(chosen))
 
-    def load(angle: int, reading: Reading, cache_dir: Path) -> Decoded:
-        upright = base(rows, reading, cache_dir)
+    def load(angle: int, preprocessing: Preprocessing, cache_dir: Path) -> Decoded:
+        upright = base(rows, preprocessing, cache_dir)
         return Decoded(rotate(upright.pixels, angle), upright.facts)
 
     domains = {str(a): Domain(str(a), classes[rows].tolist(), splits, partial(load, a)) for a in ANGLES}

@@ -81,12 +81,14 @@ def class_namer(domains: Sequence[Domain]) -> Callable[[str], str]:
 
 def unreadable_files(dataset: Dataset, decoded: Mapping[str, Decoded]) -> tuple[list[str], list[str]]:
     """Lines that name the unreadable files: those a benchmark is known to ship, and the rest."""
-    known, others = list[str](), list[str]()
+    known: list[str] = []
+    others: list[str] = []
     for name, images in decoded.items():
         for row, reason in images.errors.items():
             path = dataset.domains[name].paths[row]
             is_known = Path(path).as_posix().endswith(dataset.benchmark.known_unreadable)
-            (known if is_known else others).append(f"\n  {path}: {reason}")
+            lines = known if is_known else others
+            lines.append(f"\n  {path}: {reason}")
     return known, others
 
 
@@ -127,15 +129,16 @@ def foreign_classes(domain: Domain, row: int) -> str:
 
 
 def _decode(dataset: Dataset, domains: Mapping[str, Domain], options: Options) -> dict[str, Decoded]:
-    reading = dataset.benchmark.reading(options)
-    decoded = {name: domain.load(reading, options.cache_dir) for name, domain in domains.items()}
+    preprocessing = dataset.benchmark.preprocessing(options)
+    decoded = {name: domain.load(preprocessing, options.cache_dir) for name, domain in domains.items()}
     known, unreadable = unreadable_files(replace(dataset, domains=dict(domains)), decoded)
     if unreadable and not options.skip_unreadable:
         raise UserError(unreadable_message(unreadable))
     if known or unreadable:
         note(f"note: skipping {len(known + unreadable)} unreadable image(s):{''.join(known + unreadable)}")
     for name in domains if dataset.benchmark.is_own else ():
-        if problems := content_problems(domains[name], decoded[name]):
+        problems = content_problems(domains[name], decoded[name])
+        if problems:
             raise UserError(problems[0])
     return decoded
 
@@ -197,7 +200,7 @@ def load_task(dataset: Dataset, options: Options) -> Task:
         options.seed,
         options.val_fraction,
         options.max_images,
-        dataset.benchmark.reading(options),
+        dataset.benchmark.preprocessing(options),
     )
     if key not in dataset.tasks:
         if len(dataset.tasks) == REMEMBERED_TASKS:
@@ -207,65 +210,78 @@ def load_task(dataset: Dataset, options: Options) -> Task:
 
 
 def _load_task(dataset: Dataset, options: Options, sources: Sequence[str]) -> Task:
-    names = [*sources] if options.target == NO_TARGET else [*sources, options.target]
+    target = options.target
+    names = [*sources] if target == NO_TARGET else [*sources, target]
     domains = {name: dataset.domains[name].sample(options.max_images) for name in names}
     decoded = _decode(dataset, domains, options)
+    unreadable = [
+        LeftOut(domains[name].paths[row], name, "test" if name == target else "train", f"unreadable: {reason}")
+        for name in names
+        for row, reason in decoded[name].errors.items()
+    ]
+
     given = {name: given_parts(dataset.benchmark, domains[name], decoded[name].errors) for name in names}
     unguarded = _unguarded_parts(dataset, domains, given, options)
     parts, seen = _guarded_parts(dataset, domains, given, options) if dataset.benchmark.is_own else (unguarded, [])
     for part, number in Counter(image.part for image in seen).items():
         note(f"note: {number} image(s) leave the {part} set, because training has seen them or their group")
-    unreadable = [
-        LeftOut(domains[name].paths[row], name, "test" if name == options.target else "train", f"unreadable: {reason}")
-        for name in names
-        for row, reason in decoded[name].errors.items()
-    ]
+    guard_changed_splits = any(not np.array_equal(unguarded[name], parts[name]) for name in names)
 
     name_class = class_namer([domains[name] for name in sources])
     class_of = {spelling: name_class(spelling) for domain in domains.values() for spelling in set(domain.classes)}
-    present = {}
-    for name in names:
-        role = "train" if name in sources else "test"
-        present[name] = {class_of[domains[name].classes[row]] for row in np.flatnonzero(parts[name] == role).tolist()}
-        if not present[name]:
-            raise UserError(f"domain '{name}' has no images to {role} on. Add some, or leave it out with --sources.")
-    classes = in_class_order(set().union(*(present[name] for name in sources)))
-    if len(classes) < 2:
-        raise UserError(f"only one class was found in the sources, '{classes[0]}'. Expected {LAYOUT}.")
-    for gap in class_gaps(present, classes):
-        note(f"warning: {gap}")
-    if unseen := sorted(present.get(options.target, set()) - set(classes)):
-        note(f"warning: no source has the target's class(es) {', '.join(unseen)}; their images count as errors")
+    classes, unseen = _list_classes(domains, parts, class_of, target)
     index = {name: label for label, name in enumerate([*classes, *unseen])}
+    label_of = {spelling: index.get(name, len(index)) for spelling, name in class_of.items()}
 
     def split(name: str, part: str) -> Split:
         rows = np.flatnonzero(parts[name] == part)
-        labels = np.array(
-            [index.get(class_of[domains[name].classes[row]], len(index)) for row in rows.tolist()], np.int64
-        )
-        if part == "val" and len(foreign := rows[labels >= len(classes)]):
+        labels = np.array([label_of[domains[name].classes[row]] for row in rows.tolist()], np.int64)
+        foreign = rows[labels >= len(classes)]
+        if part == "val" and len(foreign):
             raise UserError(foreign_classes(domains[name], foreign[0]))
         return Split(name, decoded[name].pixels, rows, labels, decoded[name].hashes)
 
     def content(name: str, hashes: list[str]) -> str:
         return digest([hashes, domains[name].classes, domains[name].splits])
 
-    test, fresh = (split(options.target, part) if options.target in domains else None for part in ("test", "fresh"))
-    files = {name: [facts.file or facts.picture for facts in decoded[name].facts] for name in names}
-    untested = [image.path for image in seen if image.part == "test"]
-    hash_of = dict(zip(domains[names[-1]].paths, files[names[-1]], strict=False))
-    is_plain = all(np.array_equal(unguarded[name], parts[name]) for name in names)
+    file_hashes = {name: [facts.file or facts.picture for facts in decoded[name].facts] for name in names}
+    left_out_hash = ""
+    untested = {image.path for image in seen if image.part == "test"}
+    if untested:
+        files = zip(domains[target].paths, file_hashes[target], strict=True)
+        left_out_hash = digest(sorted(file for path, file in files if path in untested))
     return Task(
         SourceData(classes, [split(name, "train") for name in sources], [split(name, "val") for name in sources]),
-        test,
-        fresh or None,
-        unseen,
-        dataset.origin or digest({name: content(name, decoded[name].hashes) for name in names}),
-        {name: dataset.origin or content(name, files[name]) for name in names},
-        dataset.benchmark.reading(options).viewer,
-        seen,
-        unreadable,
-        digest(sorted(hash_of[path] for path in untested)) if untested else "",
-        dataset.grouped_by,
-        "" if is_plain else digest([parts[name].tolist() for name in names]),
+        test=split(target, "test") if target in domains else None,
+        fresh=split(target, "fresh") or None if target in domains else None,
+        unseen_classes=unseen,
+        data_hash=dataset.origin or digest({name: content(name, decoded[name].hashes) for name in names}),
+        domain_hashes={name: dataset.origin or content(name, file_hashes[name]) for name in names},
+        viewer=dataset.benchmark.preprocessing(options).viewer,
+        seen=seen,
+        unreadable=unreadable,
+        left_out_hash=left_out_hash,
+        grouped_by=dataset.grouped_by,
+        guards=digest([parts[name].tolist() for name in names]) if guard_changed_splits else "",
     )
+
+
+def _list_classes(
+    domains: Mapping[str, Domain], parts: Parts, class_of: Mapping[str, str], target: str
+) -> tuple[list[str], list[str]]:
+    """The classes of the sources, and those that only the target has."""
+    present = {}
+    for name, domain in domains.items():
+        part = "test" if name == target else "train"
+        present[name] = {class_of[domain.classes[row]] for row in np.flatnonzero(parts[name] == part).tolist()}
+        if not present[name]:
+            raise UserError(f"domain '{name}' has no images to {part} on. Add some, or leave it out with --sources.")
+    classes = in_class_order({label for name, labels in present.items() if name != target for label in labels})
+    if len(classes) < 2:
+        raise UserError(f"only one class was found in the sources, '{classes[0]}'. Expected {LAYOUT}.")
+    for gap in class_gaps(present, classes):
+        note(f"warning: {gap}")
+    unseen = sorted(present.get(target, set()) - set(classes))
+    if unseen:
+        note(f"warning: no source has the target's class(es) {', '.join(unseen)}; their images count as errors")
+    return classes, unseen

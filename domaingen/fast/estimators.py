@@ -41,13 +41,17 @@ def kernel_from(dots: np.ndarray, a: np.ndarray, b: np.ndarray, kernel: str, gam
 def svm_candidates(data: Training) -> Iterator[Candidate]:
     """One matrix product, at the CPU's full rate, replaces libsvm's pair-by-pair kernel for the whole grid."""
     order = np.argsort(data.y, kind="stable")  # libsvm reads class by class
-    x, y, weights = data.x[order], data.y[order], None if data.weights is None else data.weights[order]
-    gram, val_dots = x @ x.T, data.x_val @ x.T
+    x = data.x[order]
+    y = data.y[order]
+    weights = None if data.weights is None else data.weights[order]
+    gram = x @ x.T
+    val_dots = data.x_val @ x.T
     variance = gram.diagonal().sum(dtype=float) / x.size - x.mean(axis=1).mean(dtype=float) ** 2
     gammas = {"scale": 1 / (x.shape[1] * (variance if variance > 0 else 1)), "auto": 1 / x.shape[1]}
 
     def predict(model: SVC, kernel: str, gamma: float, rows: np.ndarray) -> np.ndarray:
-        support, values = x[model.support_], np.zeros((len(rows), len(x)))  # libsvm reads no other column
+        support = x[model.support_]
+        values = np.zeros((len(rows), len(x)))  # libsvm reads no other column
         values[:, model.support_] = kernel_from(rows @ support.T, rows, support, kernel, gamma)
         return np.asarray(model.predict(values))
 

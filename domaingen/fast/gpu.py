@@ -30,7 +30,8 @@ class Tape:
     """`Sources` that remember the batches of one step. A graph reads those tensors, so new batches are copied in."""
 
     def __init__(self, sampler: Sources) -> None:
-        self.sampler, self.position = sampler, 0
+        self.sampler = sampler
+        self.position = 0
         self.draws: list[tuple[Callable[[], Batch], Batch]] = []
 
     def from_each(self, domains: Iterable[int]) -> Batch:
@@ -55,7 +56,9 @@ class GraphedUpdate:
     """`Method.update`, recorded once for each stage of the schedule and then replayed on new batches."""
 
     def __init__(self, method: Method, sampler: Sampler) -> None:
-        self.method, self.sampler, self.stream = method, sampler, torch.cuda.Stream()
+        self.method = method
+        self.sampler = sampler
+        self.stream = torch.cuda.Stream()
         self.groups = [group for optimizer in method.optimizers.values() for group in optimizer.param_groups]
         self.stage: list[float] = []
 
@@ -70,7 +73,8 @@ class GraphedUpdate:
 
     def step_and_record(self) -> Metrics:
         """The real step lets cuDNN choose its kernels and the optimizers make their state. Recording runs nothing."""
-        self.tape, self.graph = Tape(self.sampler), torch.cuda.CUDAGraph()
+        self.tape = Tape(self.sampler)
+        self.graph = torch.cuda.CUDAGraph()
         sources = Restyled(self.tape, self.method.options)
         self.stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self.stream):

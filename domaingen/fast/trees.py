@@ -22,7 +22,8 @@ class Fork(NamedTuple):
 
 def gini_gains(x: Tensor, y: Tensor, weights: Tensor, shares: Tensor, levels: int) -> Tensor:
     """(features, levels): the fall in impurity from a cut above each level. `weights` and `shares` sum to 1."""
-    features, cells = x.shape[1], x.long().add_(y[:, None], alpha=levels).T
+    features = x.shape[1]
+    cells = x.long().add_(y[:, None], alpha=levels).T
     histograms = weights.new_zeros(features, len(shares) * levels).scatter_add_(1, cells, weights.expand_as(cells))
     by_class = histograms.view(features, -1, levels).cumsum_(2)
     below = by_class.sum(1)
@@ -32,13 +33,16 @@ def gini_gains(x: Tensor, y: Tensor, weights: Tensor, shares: Tensor, levels: in
 
 def best_cut(x: Tensor, y: Tensor, weights: Tensor, rng: np.random.RandomState) -> tuple[int, float] | None:
     """The feature and the threshold, with ties between features broken at random."""
-    y, weights = y.unique(return_inverse=True)[1], weights / weights.sum()
+    y = y.unique(return_inverse=True)[1]
+    weights = weights / weights.sum()
     shares = y.bincount(weights)
     if len(shares) == 1:
         return None
-    ranks, levels = x, LEVELS
+    ranks = x
+    levels = LEVELS
     if len(x) < FEW_IMAGES:
-        ranks, levels = torch.zeros_like(x), len(x)
+        ranks = torch.zeros_like(x)
+        levels = len(x)
         for image in x.numpy():
             ranks += torch.from_numpy((x.numpy() > image).view(np.uint8))
     parts = ranks.split(max(1, CACHED_VALUES // (len(shares) * levels)), dim=1)
@@ -54,14 +58,16 @@ class PixelTree(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     """For rows of uint8, with positive weights."""
 
     def __init__(self, max_depth: int, random_state: int | None = None) -> None:
-        self.max_depth, self.random_state = max_depth, random_state
+        self.max_depth = max_depth
+        self.random_state = random_state
 
     def fit(self, x: np.ndarray, y: np.ndarray, sample_weight: np.ndarray) -> Self:
         self.classes_, indices = np.unique(y, return_inverse=True)
         rng = np.random.RandomState(self.random_state)
 
         def grow(rows: np.ndarray, depth: int) -> Fork | int:
-            labels, weights = torch.from_numpy(indices[rows]), torch.from_numpy(sample_weight[rows])
+            labels = torch.from_numpy(indices[rows])
+            weights = torch.from_numpy(sample_weight[rows])
             cut = best_cut(torch.from_numpy(x[rows]), labels, weights, rng) if depth < self.max_depth else None
             if not cut:
                 return int(labels.bincount(weights).argmax())

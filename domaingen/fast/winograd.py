@@ -23,7 +23,9 @@ def _transforms() -> tuple[Tensor, Tensor, Tensor]:
         at_infinity = torch.eye(terms, dtype=torch.float64)[-1:]
         return torch.cat([torch.linalg.vander(points, N=terms), at_infinity])
 
-    b, g, a = evaluate(6).inverse().T.contiguous(), evaluate(3), evaluate(4)
+    b = evaluate(6).inverse().T.contiguous()
+    g = evaluate(3)
+    a = evaluate(4)
     return torch.kron(b, b).float(), torch.kron(g, g).float(), torch.kron(a, a).float()
 
 
@@ -47,7 +49,8 @@ def _per_tile(matrix: Tensor, tiles: Tensor) -> Tensor:
 
 def _encode(x: Tensor, matrix: Tensor, border: int) -> Tensor:
     """(N, C, H, W) -> (36, tiles, C): each 4x4 tile with its border, transformed."""
-    (rows, columns), size = _tile_grid(x), 4 + 2 * border
+    rows, columns = _tile_grid(x)
+    size = 4 + 2 * border
     margins = (border, 4 * columns - x.shape[3] + border, border, 4 * rows - x.shape[2] + border)
     pixels = x.permute(0, 2, 3, 1)
     if any(margins):
@@ -58,7 +61,8 @@ def _encode(x: Tensor, matrix: Tensor, border: int) -> Tensor:
 
 def _decode(products: Tensor, out: Tensor) -> None:
     """(36, tiles, C) -> `out`, which is (N, C, H, W)."""
-    (n, channels, height, width), (rows, columns) = out.shape, _tile_grid(out)
+    n, channels, height, width = out.shape
+    rows, columns = _tile_grid(out)
     tiles = _per_tile(OUTPUT.T, products.transpose(0, 1)).view(n, rows, columns, 4, 4, channels).transpose(2, 3)
     pixels = out.permute(0, 2, 3, 1)
     if height % 4 or width % 4:
@@ -80,7 +84,8 @@ class _Convolution(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(x, weight)
-        kernels, out = _encode_kernels(weight).mT, _empty_like(x, len(weight))
+        kernels = _encode_kernels(weight).mT
+        out = _empty_like(x, len(weight))
         for chunk in _chunks(x):
             _decode(_encode(x[chunk], INPUT, border=1) @ kernels, out[chunk])
         return out.detach()  # not a view, so that an in-place ReLU may follow
@@ -90,7 +95,8 @@ class _Convolution(torch.autograd.Function):
         # The input's gradient is `grad` convolved with the flipped kernels, and the weight's gradient is that
         # convolution's adjoint, so one encoding of `grad` serves both.
         x, weight = ctx.saved_tensors
-        kernels, grad_x = _encode_kernels(weight.flip(2, 3)), _empty_like(x, x.shape[1])
+        kernels = _encode_kernels(weight.flip(2, 3))
+        grad_x = _empty_like(x, x.shape[1])
         grad_kernels = torch.zeros_like(kernels)
         for chunk in _chunks(x):
             encoded = _encode(grad[chunk], INPUT, border=1)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from domaingen.errors import UserError
 from domaingen.fast.winograd import WinogradConv2d
+from domaingen.hardware import PIP
 from domaingen.networks.network import Network
 from domaingen.storage import atomic_write
 
@@ -24,7 +25,8 @@ def triangle(x: Tensor) -> Tensor:
 def cubic(x: Tensor) -> Tensor:
     """Keys' kernel, with a = -0.5."""
     x = x.abs()
-    near, far = (1.5 * x - 2.5) * x * x + 1, ((2.5 - 0.5 * x) * x - 4) * x + 2
+    near = (1.5 * x - 2.5) * x * x + 1
+    far = ((2.5 - 0.5 * x) * x - 4) * x + 2
     return torch.where(x < 1, near, far * (x < 2))
 
 
@@ -33,13 +35,16 @@ class FromImages(nn.Module):
 
     def __init__(self, network: Network) -> None:
         super().__init__()
-        self.network, self.reading = network, network.reading
+        self.network = network
+        self.preprocessing = network.preprocessing
 
     def resizing(self, length: int, longer: Tensor) -> Tensor:
         """The (size, length) matrix for one axis. Its rows for the black bars are zero."""
-        size, kernel = self.reading.size, cubic if self.reading.interpolation == "bicubic" else triangle
-        source, own = torch.arange(length) + 0.5, torch.ones(length).sum()
-        filled = (own * size / longer).floor().clamp(min=1) if self.reading.pad else torch.tensor(float(size))
+        size = self.preprocessing.size
+        kernel = cubic if self.preprocessing.interpolation == "bicubic" else triangle
+        source = torch.arange(length) + 0.5
+        own = torch.ones(length).sum()
+        filled = (own * size / longer).floor().clamp(min=1) if self.preprocessing.pad else torch.tensor(float(size))
         place = torch.arange(size)[:, None] - ((size - filled) / 2).floor() + 0.5
         weights = kernel((source - place * own / filled) / (own / filled).clamp(min=1))
         is_inside = (place > 0) & (place < filled)
@@ -48,9 +53,10 @@ class FromImages(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         height, width = images.shape[1:3]
         longer = torch.maximum(torch.ones(height).sum(), torch.ones(width).sum())
-        x = as_levels(images.permute(0, 3, 1, 2).float() @ self.resizing(width, longer).T)
+        pixels = images.float().permute(0, 3, 1, 2)  # TensorRT wants uint8 cast before anything else
+        x = as_levels(pixels @ self.resizing(width, longer).T)
         x = as_levels(self.resizing(height, longer) @ x)
-        if self.reading.channels == 1:
+        if self.preprocessing.channels == 1:
             x = as_levels((x * torch.tensor(LUMA).view(3, 1, 1)).sum(1, keepdim=True))
         return self.network.probabilities(self.network.features(x))
 
@@ -64,7 +70,7 @@ def export_onnx(network: Network, path: Path) -> None:
     try:
         from onnx_ir.passes.common import ClearMetadataAndDocStringPass  # it comes with onnxscript
     except ImportError:
-        raise UserError("--export needs two more packages: pip install onnx onnxscript") from None
+        raise UserError(f"--export needs two more packages: {PIP} install onnx onnxscript") from None
     if sum(weight.nbytes for weight in network.parameters()) > MAX_BYTES:
         raise UserError("an ONNX file holds at most 2 GB, and this network is larger")
     network.precision = "fp32"

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.functional import interpolate
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
-from domaingen.data.images import Reading
+from domaingen.data.images import Preprocessing
 from domaingen.data.viewing import PLAIN
 from domaingen.fast.int8 import use_int8
 from domaingen.hardware import image_layout
@@ -108,10 +108,10 @@ class Network(nn.Module):
         return self.to(device)
 
     @property
-    def reading(self) -> Reading:
+    def preprocessing(self) -> Preprocessing:
         """How its images are preprocessed."""
         spec = self.spec
-        return Reading(spec.input_shape[1], spec.input_shape[0], spec.interpolation, spec.pad, spec.viewer)
+        return Preprocessing(spec.input_shape[1], spec.input_shape[0], spec.interpolation, spec.pad, spec.viewer)
 
     def _autocast(self, x: Tensor) -> AbstractContextManager[Any]:
         if self.precision in HALVES:

@@ -7,6 +7,7 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -69,7 +70,9 @@ def tokenize(texts: Sequence[str], vocabulary: str) -> Tensor:
     from open_clip.tokenizer import get_clean_fn
     from tokenizers import Tokenizer
 
-    tokenizer = Tokenizer.from_file(vocabulary).compile()
+    tokenizer: Any = Tokenizer.from_file(vocabulary)
+    if hasattr(tokenizer, "compile"):  # version 1 needs it, and Colab has an earlier one
+        tokenizer = tokenizer.compile()
     canonicalize = get_clean_fn("canonicalize")
     tokens = torch.zeros(len(texts), TOKENS, dtype=torch.int64)
     for row, text in zip(tokens, texts, strict=True):

@@ -28,7 +28,9 @@ from domaingen.reports.plotting import contact_sheet, save_figure
 from domaingen.reports.tables import as_text
 from domaingen.storage import slug, write_csv
 
-SHEET_CLASSES, SHEET_DOMAINS, SHEET_SIDE = 16, 12, 80
+SHEET_CLASSES = 16
+SHEET_DOMAINS = 12
+SHEET_SIDE = 80
 SHOWN = 20  # images that are left out
 
 
@@ -40,7 +42,8 @@ def repeated_images(dataset: Dataset, decoded: Mapping[str, Decoded]) -> tuple[l
             if picture:
                 name = domain.paths[row] if domain.paths else f"{domain.name} #{row}"
                 copies[picture].append(((domain.name, domain.splits[row], fold(domain.classes[row])), name))
-    lines, others = [], 0
+    lines = []
+    others = 0
     for places in copies.values():
         if len({place for place, _ in places}) > 1:
             lines.append("\n  " + " = ".join(f"{name} ({split})" if split else name for (_, split, _), name in places))
@@ -72,7 +75,8 @@ def show_splits(dataset: Dataset, options: Options) -> list[str]:
 
     guard = Guard(list(dataset.domains.values()), options.cache_dir)
     sizes = np.bincount(guard.clusters()).tolist()
-    if together := [size for size in sizes if size > 1]:
+    together = [size for size in sizes if size > 1]
+    if together:
         print(
             f"note: {sum(together)} images form {len(together)} sets of copies, look-alikes or groups. A drawn "
             "validation split keeps each set on one side."
@@ -92,8 +96,8 @@ def check(dataset: Dataset, options: Options) -> None:
     cache_dir = options.cache_dir
     out = options.out
     domains = list(dataset.domains.values())
-    reading = dataset.benchmark.reading(Options())
-    decoded = {domain.name: domain.load(reading, cache_dir) for domain in domains}
+    preprocessing = dataset.benchmark.preprocessing(Options())
+    decoded = {domain.name: domain.load(preprocessing, cache_dir) for domain in domains}
     name_class = class_namer(domains)
     rows_of: dict[str, dict[str, list[int]]] = {domain.name: defaultdict(list) for domain in domains}
     for domain in domains:
@@ -130,7 +134,7 @@ def check(dataset: Dataset, options: Options) -> None:
             for row in rows_of[domain.name].get(label, ()):
                 if not domain.paths:
                     return decoded[domain.name].pixels[row]
-                return decode_all([domain.paths[row]], replace(reading, size=SHEET_SIDE)).pixels[0]
+                return decode_all([domain.paths[row]], replace(preprocessing, size=SHEET_SIDE)).pixels[0]
             return None
 
         cells = {domain.name: [first_image(domain, label) for label in shown] for domain in domains[:SHEET_DOMAINS]}

@@ -46,9 +46,11 @@ def save_figure(figure: Figure, path: Path) -> Path:
 
 def contact_sheet(cells: Mapping[str, Sequence[np.ndarray | None]], titles: Sequence[str] = ()) -> Figure:
     """A row of (C, S, S) images for each domain."""
-    rows, titles = list(map(label, cells)), list(map(label, titles))
+    rows = list(map(label, cells))
+    titles = list(map(label, titles))
     shown = [(r, c, image) for r, row in enumerate(cells.values()) for c, image in enumerate(row) if image is not None]
-    columns, side = max(map(len, cells.values())), shown[0][2].shape[-1]
+    columns = max(map(len, cells.values()))
+    side = shown[0][2].shape[-1]
     pitch = side + max(1, side // 16)
     sheet = np.full((len(rows) * pitch, columns * pitch, 3), 255, np.uint8)
     for r, c, image in shown:

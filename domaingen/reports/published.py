@@ -18,7 +18,8 @@ class PublishedTable:
 
 
 TURNS = ("0", "15", "30", "45", "60", "75")
-VLCS, VLCS_SIZES = ("pascal", "labelme", "caltech", "sun"), range(4500, 7000)
+VLCS = ("pascal", "labelme", "caltech", "sun")
+VLCS_SIZES = range(4500, 7000)
 PACS = ("art_painting", "cartoon", "photo", "sketch")
 PACS_SIZES = (7137, 6870, 7478, 5446, 7136, 6869, 7477)  # the last three: without Dassl's unreadable sketch
 

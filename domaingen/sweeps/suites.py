@@ -1,8 +1,15 @@
-"""The experiments of run_all.sh: which settings, on which data, for how many seeds."""
+"""The experiments of run_all.sh, and its command line. This file needs no installed package."""
 
+import argparse
+import os
+import shlex
+import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
-from domaingen.options import Flags
+from domaingen.cli import add_options, command_parser
+from domaingen.options import ABOUT, OWN_SETTINGS, SEED, Flags
 from domaingen.reports.published import ALPHA_ROWS
 
 ER_FAMILY = ("deepall", "basic_adv", "er")
@@ -35,16 +42,13 @@ def strong(methods: tuple[str, ...] = ("deepall",), **flags: object) -> tuple[Fl
 
 
 ALEXNET = paper(backbone="alexnet")
-ALPHAS = tuple(
-    ALEXNET[2] | {"a1": a1, "a2": float(a2), "a3": float(a3)} if a2 or a3 else ALEXNET[1] | {"a1": a1}
-    for a1, a2, a3 in ALPHA_ROWS
+ALEXNET_ER = paper(("er",), backbone="alexnet")
+ALPHAS = (
+    *(paper(("basic_adv",), backbone="alexnet", a1=a1)[0] for a1, a2, a3 in ALPHA_ROWS if not (a2 or a3)),
+    *(ALEXNET_ER[0] | {"a1": a1, "a2": float(a2), "a3": float(a3)} for a1, a2, a3 in ALPHA_ROWS if a2 or a3),
 )
-TABLE_2_CNN = tuple(
-    row | alphas
-    for row, alphas in zip(
-        paper(backbone="cnn", lr=1e-3, steps=2000), ({}, {"a1": 0.5}, {"a1": 0.5, "a2": 0.001, "a3": 0.1}), strict=True
-    )
-)
+UNWEIGHTED = ALEXNET_ER + paper(("er",), backbone="alexnet", class_weights=False)
+TABLE_2_CNN = paper(backbone="cnn", lr=1e-3, steps=2000, a1=0.5, a2=0.001, a3=0.1)
 SEARCHED = strong((*ER_FAMILY, "coral", "cdann", "groupdro", "mixup"), frozen=True, anchored=True, search=True)
 FROZEN = strong(("deepall", "er"), frozen=True) + strong(frozen=True, backbone="vit_base_patch14_dinov2.lvd142m")
 SMALL_PARTS = ("average", "label_smoothing", "shift_scale", "random_conv", "amplitude_mix")
@@ -69,13 +73,7 @@ SUITES = {
     "vlcs": Suite("ER, Table 3, end to end", "vlcs", ALEXNET, 20, needs_gpu=True),
     "pacs_alexnet": Suite("ER, Table 4", "pacs", ALEXNET, 5, needs_gpu=True),
     "pacs_alphas": Suite("ER, Table 5", "pacs", ALEXNET + ALPHAS, 5, needs_gpu=True),
-    "pacs_unweighted": Suite(
-        "ER, without the class-weighted loss",
-        "pacs",
-        (ALEXNET[2], ALEXNET[2] | {"class_weights": False}),
-        5,
-        needs_gpu=True,
-    ),
+    "pacs_unweighted": Suite("ER, without the class-weighted loss", "pacs", UNWEIGHTED, 5, needs_gpu=True),
     "pacs_resnet18": Suite("ER, Table 6", "pacs", paper(backbone="resnet18"), 5, needs_gpu=True),
     "pacs_resnet50": Suite("ER, Table 6", "pacs", paper(backbone="resnet50"), 5, needs_gpu=True),
     "strong_rotated_mnist": Suite("the strong recipe", "rotated_mnist", strong(), 3),
@@ -94,3 +92,39 @@ FIGURE_1 = "figure1"  # ER's simulated experiment, which has no targets or seeds
 
 def folder_suite(dataset: str) -> Suite:
     return Suite("DeepAll, Basic-Adv and ER", dataset, rows(ER_FAMILY), 3, is_for_any_data=True)
+
+
+def passed_on() -> list[str]:
+    return [name for name in (*ABOUT, *OWN_SETTINGS) if name not in ("target", "seed", "jobs")]
+
+
+def sweep_parser(description: str | None) -> argparse.ArgumentParser:
+    suites = [f"  {name:22}{suite.about}" for name, suite in SUITES.items()]
+    parser = command_parser(description, epilog="\n".join(["suites:", *suites, f"  {FIGURE_1:22}ER, Figure 1"]))
+    add = parser.add_argument
+    add("suites", nargs="*", metavar="SUITE")
+    add("--seeds", "--seed", nargs="+", type=SEED, help="Run these seeds, as SEEDS does. The default is the paper's.")
+    add("--targets", "--target", nargs="+", help="Test on these domains, as TARGETS does. The default is each in turn.")
+    add("--methods", nargs="+", help="Run these methods, with the suite's settings.")
+    add_options(parser, ["jobs"])
+    add("--dry-run", action="store_true", help="Print the commands and stop.")
+    add("--slurm", action="store_true", help="Submit the runs as Slurm job arrays, with the SBATCH_* variables.")
+    add("--slurm-task", type=Path, help=argparse.SUPPRESS)
+    group = parser.add_argument_group("passed to each run that uses them")
+    add_options(group, passed_on(), required=False, default=argparse.SUPPRESS)
+    return parser
+
+
+def parse_arguments(description: str | None, argv: Sequence[str] | None = None) -> tuple[argparse.Namespace, Flags]:
+    """The sweep's own arguments, and the flags for every run."""
+    parser = sweep_parser(description)
+    arguments = parser.parse_intermixed_args(sys.argv[1:] if argv is None else argv)
+    for name in ("seeds", "targets"):
+        text = os.environ.get(name.upper(), "").strip()
+        if text and getattr(arguments, name) is None:
+            try:
+                words = shlex.split(text)
+            except ValueError as error:
+                parser.error(f"{name.upper()}: {error}. Quote names as in a shell, or use --{name}.")
+            setattr(arguments, name, getattr(parser.parse_args([f"--{name}", *words]), name))
+    return arguments, {name: value for name, value in vars(arguments).items() if name in passed_on()}

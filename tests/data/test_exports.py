@@ -14,7 +14,7 @@ from PIL import Image
 from datasets import open_dataset
 from domaingen.data.labels import meaning, tidy
 from domaingen.errors import UserError
-from domaingen.sweeps.arguments import parse_arguments
+from domaingen.sweeps.suites import parse_arguments
 
 THREE = ("forest", "industrial", "river")
 

@@ -14,7 +14,7 @@ from PIL import Image, ImageCms
 
 from datasets import OWN
 from domaingen.data.domains import Dataset, Domain
-from domaingen.data.images import Reading, decode_all
+from domaingen.data.images import Preprocessing, decode_all
 from domaingen.data.splits import draw_validation, given_parts
 from domaingen.data.viewing import DECLARED
 from domaingen.errors import UserError
@@ -115,7 +115,7 @@ RAMP = np.arange(256, dtype=np.uint8).reshape(16, 16)
 
 def decoded(image, kind, **settings):
     image.save(content := io.BytesIO(), kind, **settings)
-    return decode_all([content.getvalue()], Reading(16))
+    return decode_all([content.getvalue()], Preprocessing(16))
 
 
 def test_odd_but_sound_files_give_their_pixels():
@@ -149,8 +149,10 @@ def test_tags_for_white_and_for_transparency_are_followed_in_sixteen_bits():
     black_is_zero, white_is_zero = (struct.pack("<HHIH", 262, 3, 1, value) for value in (1, 0))
     negative = content.getvalue().replace(black_is_zero, white_is_zero)
     for source in (negative, Image.open(io.BytesIO(negative))):
-        np.testing.assert_array_equal(decode_all([source], Reading(16)).pixels[0, 0], RAMP)
-    assert decode_all([negative], Reading(16, viewer=DECLARED)).pixels[0, 0, 0, 0] == 255  # as format 2 was trained
+        np.testing.assert_array_equal(decode_all([source], Preprocessing(16)).pixels[0, 0], RAMP)
+    assert (
+        decode_all([negative], Preprocessing(16, viewer=DECLARED)).pixels[0, 0, 0, 0] == 255
+    )  # as format 2 was trained
     read = decoded(Image.fromarray(deep), "PNG", transparency=257)
     np.testing.assert_array_equal(read.pixels[0, 0], np.where(RAMP == 1, 255, RAMP))
 

@@ -13,9 +13,9 @@ from helpers import ROOT, command, read_csv
 from domaingen.cli import parse_flags
 from domaingen.errors import UserError
 from domaingen.reports.published import TABLES
+from domaingen.runs import Outcome
 from domaingen.sweeps import local
-from domaingen.sweeps.arguments import parse_arguments
-from domaingen.sweeps.suites import SUITES
+from domaingen.sweeps.suites import SUITES, parse_arguments
 from sweep import sweep
 
 
@@ -159,3 +159,43 @@ def test_a_killed_worker_is_replaced_and_workers_end_with_their_sweep(clean, tmp
         finally:
             parent.kill()
     wait_until(lambda: not is_running(successor))
+
+
+def test_a_suite_runs_any_method_with_its_baselines_settings_and_refuses_a_misspelt_one(plan):
+    jobs = plan("rotated_cifar10_cnn", "--methods", "er", "coral", "--seeds", 0, "--targets", 0)
+    assert [(job["method"], job["steps"], job.get("a2")) for job in jobs] == [
+        ("er", 2000, 0.001),
+        ("coral", 2000, None),
+    ]
+    with pytest.raises(UserError, match="there is no method 'corral'"):
+        plan("rotated_mnist", "--methods", "er", "corral")
+
+
+@pytest.mark.parametrize(("device", "gres"), [(["--device", "cuda"], ""), ([], "gpu:a100:1")])
+def test_slurm_plans_for_the_nodes_and_not_for_the_login_node(clean, tmp_path, monkeypatch, capsys, device, gres):
+    shutil.copytree(clean, tmp_path / "data/pacs/images")
+    monkeypatch.setenv("SBATCH_GRES", gres)
+    usual = [
+        "--slurm",
+        *device,
+        "--data-dir",
+        str(tmp_path / "data"),
+        "--out",
+        str(tmp_path),
+        "--cache-dir",
+        str(tmp_path),
+    ]
+    sweep(*parse_arguments("", [*usual, "--dry-run"]))
+    assert "--backbone resnet50" in capsys.readouterr().out
+
+    batches = []
+
+    def run_on_slurm(jobs, **_):
+        batches.append(jobs)
+        return [Outcome(error="no node") for _ in jobs]
+
+    monkeypatch.setattr("sweep.run_on_slurm", run_on_slurm)
+    with pytest.raises(UserError, match="no node"):
+        sweep(*parse_arguments("", [*usual, "--dataset", str(clean)]))
+    assert any(job.flags.get("backbone") == "siglip2" and not job.flags["frozen"] for jobs in batches for job in jobs)
+    assert len({tuple(job.flags["sources"]) for job in batches[0]}) > 2  # the targets' trials are pooled

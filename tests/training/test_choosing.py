@@ -1,6 +1,7 @@
 """--search and --recipe auto."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -9,10 +10,13 @@ from helpers import DOMAINS, pictures, read_csv, run_script, same_weights, write
 from PIL import Image
 
 import experiment
+from datasets import open_dataset
 from domaingen.errors import UserError
 from domaingen.reports.comparison import compare
 from domaingen.reports.records import read_records
-from domaingen.runs import Job
+from domaingen.runs import Job, Outcome
+from domaingen.sweeps.local import KILLED
+from domaingen.trials import Trials, best_of
 from predict import Predictor
 
 COLOURS = ("red", "green", "blue")
@@ -154,3 +158,31 @@ def test_auto_fine_tunes_where_the_flags_leave_nothing_else(train, tmp_path, ima
     assert (run.options.frozen, run.options.backbone) == (False, "siglip2")
     assert "with flips" in run.result["why"][0] and "on unchanged images" in run.result["why"][0]
     assert run.result["test_acc"] > 90
+
+
+def test_a_point_that_crashed_on_one_fold_cannot_win(tmp_path):
+    flags = {"method": "deepall", "dataset": str(write_folder(tmp_path / "digits")), "target": "none"}
+    scores = {0.1: [80, 80, None], 0.2: [90, 90, 50]}
+
+    def run_many(jobs):
+        found = [scores[job.flags["lr"]][DOMAINS.index(job.flags["target"])] for job in jobs]
+        return [Outcome(result={"test_balanced_acc": it, "val_acc": 99}) if it else KILLED for it in found]
+
+    trials = Trials(flags | {"cache_dir": tmp_path}, open_dataset(flags), run_many)
+    one_at_a_time = [trial for lr in scores for trial in trials.on_held_out_sources([{"lr": lr}])]
+    assert best_of(one_at_a_time).point == {"lr": 0.2} and "killed" in one_at_a_time[0].error
+
+
+def test_a_source_that_is_a_copy_of_another_is_held_out_for_no_point(train, tmp_path):
+    root = write_folder(tmp_path / "digits", (*DOMAINS, "pulp"))
+    shutil.copytree(root / "pen", root / "pen_again")
+    train(root, "deepall", search=True, trials=2)
+    assert sorted(trial["target"] for trial in trials_in(tmp_path / "runs")) == ["print", "print", "pulp", "pulp"]
+
+
+def test_no_trial_of_fine_tuning_is_tested_on_the_target(train, clean, tmp_path):
+    train(clean, "disent_finetune", search=True, trials=2, image_size=8)
+    trials = trials_in(tmp_path / "runs")
+    assert {trial["method"] for trial in trials} == {"disent_latent", "disent_finetune"}
+    assert all("post" not in trial["domain_hashes"] for trial in trials)
+    assert len(list(tmp_path.glob("runs/*/result.json"))) == 1

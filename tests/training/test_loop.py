@@ -180,7 +180,8 @@ def test_a_run_that_died_while_testing_only_tests_again(train, clean, capsys):
     assert "resuming from step 6 of 6" in capsys.readouterr().err
 
 
-def test_a_real_tensorboard_serves_the_curves(train, clean):
+def test_a_real_tensorboard_serves_the_curves_and_every_methods_settings(train, clean):
+    train(clean, "deepall")
     run = train(clean)
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -211,5 +212,11 @@ def test_a_real_tensorboard_serves_the_curves(train, clean):
             assert served == pytest.approx([float(row["loss_er"]) for row in read_csv(run.folder / "metrics.csv")])
             assert "training_batch" in get("images/tags")[name]
             assert get("text/tags")[name] == ["options/text_summary"]
+            for _ in range(100):
+                columns = {column["name"] for column in get("hparams/experiment?request={}").get("hparamInfos", ())}
+                if "a2" in columns:
+                    break
+                time.sleep(0.2)
+            assert {"lr", "a1", "a2", "a3"} <= columns
         finally:
             server.kill()

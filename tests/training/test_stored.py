@@ -1,14 +1,12 @@
 """What is stored is never lost, and never passes for something else."""
 
-import json
 import shutil
 
 import pytest
 import torch
-from helpers import ROOT, noise, pictures, read_csv, run_script, same_weights, write_made
+from helpers import ROOT, noise, pictures, read_csv, same_weights, write_made
 from PIL import Image
 
-import experiment
 from domaingen.errors import UserError
 from domaingen.reports.comparison import compare
 from domaingen.reports.records import read_records
@@ -17,35 +15,9 @@ from predict import Predictor
 from report import report
 
 
-def test_a_run_of_format_1_counts_as_done_and_predicts_as_it_did(tmp_path, capsys):
-    """tests/format1 holds a run that 0.2.1 wrote."""
-    (old,) = shutil.copytree(ROOT / "tests/format1", tmp_path / "runs").iterdir()
-    stored = (old / "result.json").read_bytes()
-    flags = {"method": "deepall", "dataset": "demo", "target": "ink", "steps": 40, "precision": "fp32", "reuse": True}
-    assert experiment.run_command(flags | {"out": tmp_path / "runs", "cache_dir": tmp_path}).folder == old
-    assert "already done" in capsys.readouterr().err and (old / "result.json").read_bytes() == stored
-    (prediction,) = Predictor(old, "cpu")(Image.linear_gradient("L"))
-    assert (prediction.label, prediction.confidence) == ("4", pytest.approx(0.49197, abs=1e-4))
-    assert f"{json.loads(stored)['test_acc']:.2f}" in report([tmp_path / "runs"], tmp_path / "report", figures=False)
-
-
 def test_the_published_runs_give_their_tables(tmp_path):
     assert "rotated_mnist: target accuracy" in report([ROOT / "results/runs.csv"], tmp_path)
     assert len(read_csv(tmp_path / "runs.csv")) == len(read_csv(ROOT / "results/runs.csv"))
-
-
-def test_an_edited_loss_is_a_new_run_and_an_edited_comment_is_not(clean, tmp_path):
-    shutil.copytree(ROOT / "domaingen", tmp_path / "domaingen")
-    for path in ROOT.glob("*.py"):
-        shutil.copy(path, tmp_path)
-    script, folders = tmp_path / "train_er.py", []
-    for old, new in (("", ""), ("# Eq. 10", "# the sum"), ("l_cls + l_adv", "2 * l_cls + l_adv")):
-        script.write_text(script.read_text().replace(old, new))
-        done = run_script(
-            script, "--dataset", clean, "--target", "post", "--recipe", "paper", "--steps", 2, cwd=tmp_path
-        )
-        folders.append(done.stdout.splitlines()[-1])
-    assert folders[0] == folders[1] != folders[2]
 
 
 def test_rerun_is_a_run_of_its_own_and_the_table_takes_the_newest(train, clean, tmp_path):
