@@ -17,6 +17,7 @@ from typing import NamedTuple, Self
 
 import torch
 from threadpoolctl import threadpool_limits
+from tqdm import tqdm
 
 from domaingen.cli import command_line
 from domaingen.data.domains import Dataset
@@ -191,6 +192,7 @@ def start_worker() -> None:
         os._exit(1)
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    tqdm.set_lock(threading.RLock())  # its default lock would be reported as leaked when the worker is killed
     threading.Thread(target=end_with_parent, daemon=True).start()
 
 
