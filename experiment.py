@@ -14,6 +14,7 @@ from domaingen.data.domains import Dataset
 from domaingen.data.tasks import Task, load_task
 from domaingen.engine import Trainer, last_checkpoint
 from domaingen.errors import already_noted, clear_errors, note
+from domaingen.estimate import announce_time
 from domaingen.evaluation import evaluate, save_sample
 from domaingen.fast.gpu import fit_to_memory
 from domaingen.features import FeatureCache
@@ -35,7 +36,7 @@ from domaingen.networks.saving import (
 from domaingen.options import LISTING, NO_TARGET, Flags, Options
 from domaingen.presets import resolve
 from domaingen.runs import Job, Run, find_run
-from domaingen.selection import choose, refuse_before_trials
+from domaingen.selection import choose, needs_trials, refuse_before_trials
 from domaingen.storage import exclusive
 from domaingen.sweeps.local import Workers
 
@@ -71,11 +72,11 @@ def run_job(job: Job) -> Run:
         network.load_state_dict(encoder, strict=False)
         method.prepare(device)
         fit_to_memory(method, device)
-        as_features = FeatureCache(network, dataset.name, device, options.cache_dir)
+        as_features = FeatureCache(network, options, dataset, device)
         as_input = as_features if options.frozen else lambda split: split
         checkpoint = last_checkpoint(run.folder)
-        if not (checkpoint or encoder):
-            warm_start_head(method, task.sources, as_features)
+        if not checkpoint:
+            warm_start_head(method, task.sources, as_features, has_encoder=bool(encoder))
 
         # Training, which sees the sources alone
         sources = task.sources.map(as_input)
@@ -161,6 +162,8 @@ def run_command(flags: Flags, parallel: bool = False) -> Run:
     dataset = dataset_of(flags)
     refuse_before_trials(flags, dataset)
     on_gpu = pick_device(flags.get("device", Options.device)).type == "cuda"
+    if needs_trials(flags, dataset):
+        announce_time([(flags, dataset)], on_gpu)
     with Workers(run_job, dataset_of, flags.get("jobs"), in_this_process=not parallel) as workers:
         choice = choose(flags, dataset, workers.run_many, on_gpu)
     return run_job(Job(flags, choice))
@@ -171,4 +174,6 @@ def run_trainer(script: str, description: str | None) -> None:
         flags = parse_flags(script, description)
         run = run_command(flags, parallel=flags.get("jobs") != 1)
         print(run.summary())
+        if run.job.choice.candidate and run.options.target == NO_TARGET:
+            print(run.other_candidates(), end="")
         print(run.folder)

@@ -12,8 +12,10 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize
 
 from domaingen.data import viewing
+from domaingen.errors import UserError
 from domaingen.fast.winograd import use_winograd
 from domaingen.networks.backbones import (
+    DINOV2_BASE,
     Backbone,
     Built,
     Shape,
@@ -23,7 +25,7 @@ from domaingen.networks.backbones import (
     load_torchvision,
     register,
 )
-from domaingen.networks.network import Network, Problem
+from domaingen.networks.network import Network, Problem, build_backbone
 from domaingen.networks.siglip import IMAGE_TOWER, embed_class_names, load_siglip
 from domaingen.options import Options
 
@@ -70,6 +72,35 @@ class Adapter(nn.Module):
     def forward(self, z: Tensor) -> Tensor:
         z = normalize(z) * z.shape[1] ** 0.5
         return z + self.up(self.down(z).relu())
+
+
+class SideBySide(nn.Module):
+    """SigLIP 2 knows what things are called, and DINOv2 sees finer detail. Their features count equally."""
+
+    gain: Tensor
+    offset: Tensor
+
+    def __init__(self, siglip: nn.Module, dinov2: nn.Module) -> None:
+        super().__init__()
+        self.siglip = siglip
+        self.dinov2 = dinov2
+        # The input is from -1 to 1, as SigLIP 2 wants it. DINOv2 wants ImageNet's mean and deviation.
+        mean = torch.tensor(IMAGENET_MEAN).view(3, 1, 1)
+        std = torch.tensor(IMAGENET_STD).view(3, 1, 1)
+        self.register_buffer("gain", 127.5 / std, persistent=False)
+        self.register_buffer("offset", (127.5 - mean) / std, persistent=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        parts = (self.siglip(x), self.dinov2(x * self.gain + self.offset))
+        return torch.cat([normalize(z.float()) * z.shape[1] ** 0.5 for z in parts], dim=1)
+
+
+def side_by_side(shape: Shape, weights: str = "none") -> Built:
+    if weights not in ("none", "pretrained"):
+        raise UserError("siglip2+dinov2 has two files of weights. With --weights FILE, give --backbone siglip2.")
+    siglip, first_width = build_backbone(find_backbone("siglip2"), shape, weights)
+    dinov2, second_width = build_backbone(find_backbone(DINOV2_BASE), shape, weights)
+    return SideBySide(siglip, dinov2), first_width + second_width
 
 
 def flat(shape: Shape) -> Built:
@@ -160,14 +191,14 @@ def resnet(name: str, shape: Shape) -> Built:
 
 register(Backbone("mlp", flat))
 register(Backbone("cnn", mnist_cnn, min_size=16, gflop=0.015))
-register(Backbone("wide_cnn", wide_cnn, min_size=16))
+register(Backbone("wide_cnn", wide_cnn, min_size=16, gflop=0.02))
 register(Backbone("modern_cnn", modern_cnn, min_size=8, gflop=0.06))
 register(Backbone("colour_cnn", colour_cnn, min_size=8, gflop=0.06))
 register(Backbone("plain_cnn", partial(colour_cnn, sees_brightness=True), min_size=8, gflop=0.06))
 
 # These have torchvision's ImageNet weights, as in the paper.
 from_imagenet = partial(
-    Backbone, weights="imagenet", mean=IMAGENET_MEAN, std=IMAGENET_STD, image_size=224, download="its weights, once"
+    Backbone, weights="imagenet", mean=IMAGENET_MEAN, std=IMAGENET_STD, image_size=224, download="its weights"
 )
 register(
     from_imagenet(
@@ -179,9 +210,9 @@ register(
         min_size=63,
     )
 )
-for depth in ("resnet18", "resnet50"):
+for depth, gflop in (("resnet18", 3.6), ("resnet50", 8.2)):
     loader = partial(load_torchvision, f"timm/{depth}.tv_in1k")
-    register(from_imagenet(depth, partial(resnet, depth), loader, size_for_small_images=64))
+    register(from_imagenet(depth, partial(resnet, depth), loader, size_for_small_images=64, gflop=gflop))
 
 register(
     Backbone(
@@ -196,7 +227,17 @@ register(
         lr_ratio=0.004,
         folds_batch_norm=False,
         gflop=35,
-        download="1.5 GB from huggingface.co, once",
+        download="1.5 GB from huggingface.co",
+    )
+)
+register(
+    replace(
+        find_backbone("siglip2"),
+        name="siglip2+dinov2",
+        build=side_by_side,
+        load=lambda _, shape, weights: side_by_side(shape, weights),
+        gflop=81,
+        download="1.9 GB from huggingface.co",
     )
 )
 

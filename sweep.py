@@ -22,11 +22,12 @@ from pathlib import Path
 from datasets import BENCHMARKS, is_missing
 from domaingen.cli import INSTALLED, command_line, program
 from domaingen.errors import UserError, clear_errors, note
+from domaingen.estimate import announce_time
 from domaingen.hardware import pick_device
 from domaingen.method import find_method
 from domaingen.options import NO_TARGET, Flags, Options
 from domaingen.runs import Job, Outcome
-from domaingen.selection import choose, refuse_before_trials
+from domaingen.selection import choose, needs_trials, refuse_before_trials
 from domaingen.sweeps.local import Workers, job_key
 from domaingen.sweeps.slurm import nodes_have_gpus, run_on_slurm, run_slurm_task
 from domaingen.sweeps.suites import FIGURE_1, SUITES, Suite, folder_suite
@@ -60,6 +61,9 @@ def sweep(arguments: argparse.Namespace, flags: Flags) -> None:
         return
 
     on_gpu = has_gpus(arguments, flags)
+    commands = [(run, dataset_of(run)) for run in by_command.values()]
+    if any(needs_trials(*command) for command in commands):
+        announce_time(commands, on_gpu)
     with Workers(run_job, dataset_of, arguments.jobs, in_this_process=False) as workers:
         run_many: RunMany = workers.run_many
         if arguments.slurm:

@@ -69,7 +69,7 @@ class DeepAll(Method):
 
     def build_network(self, problem: Problem) -> Network:
         options = self.options
-        if options.anchored:  # F must stay in the space of the class names' embeddings
+        if options.anchored or options.fit_head:  # F must stay in the space of the class names' embeddings
             self.heads = PLAIN
             return classifier_for(options, problem, adapter=ADAPTER_WIDTH)
         self.heads = WITH_HIDDEN_LAYER if options.frozen else ARCHITECTURES.get(options.backbone, WITH_HIDDEN_LAYER)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from domaingen.data.batches import Pool
+from domaingen.data.camera import retaken
 from domaingen.data.splits import Split, count, labels_of
 from domaingen.engine import infer, require_finite
 from domaingen.metrics import (
@@ -17,6 +18,7 @@ from domaingen.metrics import (
     balanced_accuracy,
     best_temperature,
     could_be_guessing,
+    effective_size,
     percent_correct,
     target_scores,
 )
@@ -33,14 +35,15 @@ AsInput = Callable[[Split], Split]  # turns images into features, for a frozen n
 
 def evaluate(run: Run, network: Network, as_input: AsInput, device: torch.device) -> Scores:
     """Sets the network's temperature on source validation, and then scores it."""
-    computed: dict[tuple[int, ...], Tensor] = {}
+    computed: dict[tuple[int, ...], tuple[list[Split], Tensor]] = {}  # it holds the splits, so their ids stay theirs
 
     def logits_of(splits: list[Split]) -> Tensor:
         key = tuple(map(id, splits))
         if key not in computed:
-            computed[key] = infer(network, Pool(list(map(as_input, splits)), device))
-            require_finite(computed[key], run.options.steps or 0)
-        return computed[key]
+            logits = infer(network, Pool(list(map(as_input, splits)), device))
+            require_finite(logits, run.options.steps or 0)
+            computed[key] = (splits, logits)
+        return computed[key][1]
 
     def predict(splits: list[Split]) -> tuple[np.ndarray, np.ndarray]:
         logits = logits_of(splits)
@@ -52,7 +55,13 @@ def evaluate(run: Run, network: Network, as_input: AsInput, device: torch.device
         temperature = best_temperature(logits_of(val).numpy(), labels_of(val))
         network.spec = replace(network.spec, temperature=temperature * run.job.choice.temperature_ratio)
     scores = {"temperature": network.spec.temperature} | score(run, predict)
+    if run.options.fold and count(val) and network.is_image:
+        predicted, _ = predict([retaken(split) for split in val])
+        scores["retaken_acc"] = percent_correct(predicted, labels_of(val))
+        scores["retaken_balanced_acc"] = balanced_accuracy(predicted, labels_of(val))
     held_out = run.task.test
+    if run.job.is_trial:
+        scores["effective_n"] = effective_size(labels_of([held_out] if held_out else val))
     if run.job.is_trial and held_out:
         needed = best_temperature(logits_of([held_out]).numpy(), held_out.labels)
         scores["temperature_ratio"] = needed / network.spec.temperature
@@ -77,6 +86,8 @@ def score(run: Run, predict: Predict) -> Scores:
         names = [*sources.classes, *task.unseen_classes]
         predicted, confidence = predict([task.test])
         scores |= target_scores(task.test.labels, predicted, confidence, names)
+        scores["test_guessing"] = could_be_guessing(predicted, task.test.labels)
+        scores["test_majority_acc"] = percent_correct(np.bincount(task.test.labels).argmax(), task.test.labels)
         pairs = sorted(Counter(zip(task.test.labels, predicted, strict=True)).items())
         rows = ({"class": names[true], "predicted": names[answer], "count": n} for (true, answer), n in pairs)
         write_csv(run.folder / "confusion.csv", rows)

@@ -2,6 +2,7 @@
 
 import hashlib
 import time
+from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from weakref import WeakKeyDictionary
@@ -10,12 +11,16 @@ import numpy as np
 import torch
 from torch import nn
 
+from domaingen.cli import INSTALLED
 from domaingen.data.batches import Pool
+from domaingen.data.camera import RETAKEN
+from domaingen.data.domains import Dataset
 from domaingen.data.splits import Split
 from domaingen.errors import progress_bar
 from domaingen.fingerprint import cache_key
 from domaingen.hardware import inference_batch_size
 from domaingen.networks.network import Network
+from domaingen.options import Options
 from domaingen.storage import DAMAGED_ARRAYS, atomic_write, digest, exclusive
 
 FLUSH_SECONDS = 20  # the most work that a stop can lose
@@ -39,11 +44,11 @@ class FeatureCache:
     Features are kept by picture, so samples, seeds, methods and a grown domain all reuse them.
     """
 
-    def __init__(self, network: Network, dataset: str, device: torch.device, cache_dir: Path) -> None:
+    def __init__(self, network: Network, options: Options, dataset: Dataset, device: torch.device) -> None:
         self.network = network
+        self.options = options
         self.dataset = dataset
         self.device = device
-        self.cache_dir = cache_dir
 
     def __call__(self, split: Split) -> Split:
         wanted = [split.hashes[row] for row in split.rows]
@@ -63,14 +68,10 @@ class FeatureCache:
         key = [
             hash_of(network.pretrained_layers),
             repr(network.pretrained_layers),  # a method may have added layers that have no weights
-            cache_key(type(network).__module__, "features.py", "data/synthetic.py"),
-            asdict(network.preprocessing),
-            network.image_size,
+            cache_key(type(network).__module__),
             network.precision,
-            self.dataset,
-            domain,  # a rotated set has the same pictures at every angle
         ]
-        return self.cache_dir / f"features-{digest(key)}"
+        return domain_folder(self.options, self.dataset, domain) / digest(key)
 
     @torch.inference_mode()
     def compute(self, split: Split, folder: Path) -> None:
@@ -91,6 +92,24 @@ class FeatureCache:
                     saved = end
                     saved_at = time.monotonic()
                     unsaved = []
+
+
+def domain_folder(options: Options, dataset: Dataset, domain: str) -> Path:
+    """It has a subfolder for each set of weights and precision. A rotated set's domains share their pictures."""
+    code = cache_key(
+        "domaingen.models" if INSTALLED else "models", "features.py", "data/camera.py", "data/synthetic.py"
+    )
+    key = [code, options.backbone, asdict(dataset.benchmark.preprocessing(options)), dataset.name, domain]
+    return options.cache_dir / f"features-{digest(key)}"
+
+
+def cached_count(options: Options, dataset: Dataset, domain: str, are_retaken: bool) -> int:
+    """Roughly how many of a domain's images have their features. It loads no network."""
+    pictures = set()
+    for path in domain_folder(options, dataset, domain).glob("*/*.npz"):
+        with suppress(*DAMAGED_ARRAYS), path.open("rb") as file, np.load(file) as part:
+            pictures.update(part["pictures"].tolist())
+    return sum(picture.endswith(RETAKEN) == are_retaken for picture in pictures)
 
 
 def read_features(folder: Path) -> dict[str, np.ndarray]:

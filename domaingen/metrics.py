@@ -13,7 +13,7 @@ Scores = dict[str, Any]
 CALIBRATION_BINS = 15
 
 
-def percent_correct(predicted: np.ndarray, labels: np.ndarray) -> float:
+def percent_correct(predicted: np.ndarray | np.integer[Any], labels: np.ndarray) -> float:
     return round(100 * float(np.mean(predicted == labels)), 4)
 
 
@@ -26,6 +26,12 @@ def recalls(predicted: np.ndarray, labels: np.ndarray) -> dict[int, float]:
 
 def balanced_accuracy(predicted: np.ndarray, labels: np.ndarray) -> float:
     return round(float(np.mean(list(recalls(predicted, labels).values()))), 4)
+
+
+def effective_size(labels: np.ndarray) -> float:
+    """As many images of equal classes would give a balanced accuracy that is as certain."""
+    counts = np.unique(labels, return_counts=True)[1]
+    return float(len(counts) ** 2 / np.sum(1 / counts)) if len(labels) else 0.0
 
 
 def are_uneven(labels: np.ndarray) -> bool:

@@ -15,6 +15,7 @@ PRECISIONS = ("auto", "fp32", "bf16", "fp16", "int8")
 NAMED_WEIGHTS = ("imagenet", "pretrained", "none")
 NO_TARGET = "none"
 MAX_IMAGE_SIZE = 2048
+FOLDS = 5
 COLUMNS = ("path_column", "label_column", "domain_column", "group_column", "split_column")
 LISTING = (*COLUMNS, "groups_per_domain")  # the options that say how a dataset is listed
 CHECK_OPTIONS = ("data_dir", "cache_dir", "out", "seed", "val_fraction", *LISTING)  # those of `datasets.py check`
@@ -130,6 +131,8 @@ class Options:
     frozen: bool = option(False, "Compute the backbone's features once, and train only the layers above it.", NEURAL)
     feature_dropout: float = option(0.0, "Drop this share of frozen features in each step.", NEURAL, type=FRACTION)
     anchored: bool = option(False, "Start the head from the text embeddings of the class names.", (ER, BASELINES))
+    fit_head: bool = option(False, "First fit the head on the frozen features, by logistic regression.", NEURAL)
+    vary_camera: bool = option(False, "Train as if other cameras had taken the images too.", NEURAL)
     head_steps: int = option(0, "First train the head alone, for this many steps.", NEURAL, type=bounded(int, 0))
     backbone_lr_ratio: float = option(1.0, "Train the backbone at this multiple of --lr.", NEURAL, type=WEIGHT)
     average: float = option(0.0, "Average the weights over this last fraction of the run.", NEURAL, type=FRACTION)
@@ -160,6 +163,9 @@ class Options:
     search: bool = option(False, "Choose the method's settings from the sources alone.", NEURAL, hashed=False)
     trials: int | None = option(
         None, "Try this many settings in --search. The default is 12.", NEURAL, hashed=False, type=COUNT)
+    fold: int = option(
+        0, "Validate on this one of five folds of the sources, also as another camera would take it.", NEURAL,
+        type=bounded(int, 0, FOLDS + 1))
     grid: bool = option(False, "Search the paper's grid on source validation.", (BASELINES,))
     strength: float = option(0.0, "Weight the method's own term; see docs/methods.md.", (BASELINES,), type=WEIGHT)
 # fmt: on

@@ -14,15 +14,18 @@ from domaingen.options import Flags, Options, flag, with_flags
 
 SMALL_SIDE = 64  # images up to this size get a small network, trained from scratch
 IMAGE_TEXT = "siglip2"
+TWO_BACKBONES = "siglip2+dinov2"
 AUGMENTATIONS = ("augment", "shift_scale", "random_conv", "amplitude_mix")
 
 # The strong recipe, for every neural method; docs/options.md says how it was chosen.
 STRONG = Options(lr=1e-3, batch_size=16, average=0.5, label_smoothing=0.1, a1=0.1, a2=0.005, a3=0.01, augment=True)
 ON_FEATURES = replace(STRONG, weights="pretrained", steps=1000, augment=False, feature_dropout=0.5)
 ANCHORED = replace(ON_FEATURES, lr=5e-5, steps=500)
+FITTED = replace(ON_FEATURES, lr=1e-5, steps=50, feature_dropout=0.0)  # more would undo the fit's penalties
 FROM_SCRATCH = replace(STRONG, lr=2e-3, steps=2500, shift_scale=0.07, random_conv=0.6, amplitude_mix=0.25)
 FINE_TUNED = replace(STRONG, weights="pretrained", epochs=10, head_steps=500, freeze_bn=True, random_conv=0.3)
 STRONG_PRESETS: Presets = (
+    ({"frozen", "fit_head"}, FITTED),
     ({"frozen", "anchored"}, ANCHORED),
     ({"frozen"}, ON_FEATURES),
     ({"features"}, ON_FEATURES),
@@ -81,6 +84,8 @@ def backbone_of(flags: Flags, benchmark: Benchmark, side: int) -> str:
         return find_method(flags["method"]).papers_backbone(benchmark, side <= SMALL_SIDE)
     if flags.get("anchored"):
         return IMAGE_TEXT
+    if flags.get("fit_head") and "weights" not in flags:
+        return TWO_BACKBONES
     if are_small(benchmark, side) and not flags.get("frozen"):
         return "modern_cnn"
     if flags.get("weights", "pretrained") == "pretrained":
@@ -107,6 +112,7 @@ def traits_of(backbone: Backbone, benchmark: Benchmark, flags: Flags) -> set[str
         "untrained": flags.get("weights", backbone.weights) == "none",
         "frozen": flags.get("frozen"),
         "anchored": flags.get("anchored"),
+        "fit_head": flags.get("fit_head"),
     }
     return {*benchmark.traits, *(trait for trait in applies if applies[trait])}
 
@@ -201,5 +207,9 @@ def refuse_impossible(options: Options, benchmark: Benchmark) -> None:
         raise UserError("--anchored needs a pretrained image-text model: add --backbone siglip2")
     if options.feature_dropout and not (options.frozen or on_features):
         raise UserError("--feature-dropout is for features that are computed once: add --frozen")
+    if options.fit_head and not options.frozen:
+        raise UserError("--fit-head is for features that are computed once: add --frozen")
+    if options.vary_camera and (on_features or (options.frozen and not options.fit_head)):
+        raise UserError("--vary-camera needs images to change, or with --frozen a fitted head: add --fit-head")
     if options.precision == "int8" and not options.frozen:
         raise UserError("--precision int8 is for a frozen backbone: add --frozen, or leave it out")

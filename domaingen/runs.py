@@ -28,7 +28,8 @@ from domaingen.presets import effective_flags, on_preset, side_of_sources
 from domaingen.storage import FORMAT_VERSION, digest, file_digest, slug, stamp, write_csv, write_json
 
 TRIALS = "trials"  # the folder under --out for the runs of searches
-PRESET_FLAGS = ("method", "target", "seed", "recipe", "backbone", "frozen", "anchored", "precision")  # they pick one
+# These flags pick a preset, and so do not override one.
+PRESET_FLAGS = ("method", "target", "seed", "recipe", "backbone", "frozen", "anchored", "fit_head", "precision")
 SCORES = ("val_acc", "val_balanced_acc", "test_acc", "test_balanced_acc", "test_recall", "test_ece")
 GUESSING = "validation is no better than guessing: check the labels, or train longer"
 CHOSEN = "(chosen)"  # in a table's row, for a setting that the sources chose
@@ -44,6 +45,8 @@ class Choice:
     trials: list[dict[str, Any]] = field(default_factory=list)  # the rows of search.csv
     search_size: int = 0
     temperature_ratio: float = 1.0  # how much higher a temperature held-out sources needed than validation did
+    candidate: str = ""  # the name of auto's
+    held_out_acc: float | None = None  # the winner's score on held-out sources
 
 
 @dataclass(frozen=True)
@@ -140,13 +143,34 @@ class Run:
 
     def summary(self) -> str:
         result = self.result
-        phrases = [in_words(result, train="sources", val="validation", test="target", fresh="fresh images")]
+        phrases = []
+        if result.get("held_out_acc") is not None:
+            phrases.append(f"held-out sources {result['held_out_acc']:.1f}%, which is what to expect of a new domain")
+        elif result.get("why") and len(result["sources"]) == 1:
+            phrases.append("one source gives no estimate for a new domain, where accuracy may be far lower")
+        phrases.append(in_words(result, train="sources", val="validation", test="target", fresh="fresh images"))
         if result.get("guessing"):
             phrases.append(GUESSING)
+        elif result.get("test_guessing"):
+            phrases.append("the target is no better than guessing")
         left_out = len(self.task.seen + self.task.unreadable)
         if left_out:
             phrases.append(f"{left_out} image(s) left out, listed in left_out.csv")
         return f"{result['method']} on {result['dataset']}, target {result['target']}: {'; '.join(phrases)}"
+
+    def other_candidates(self) -> str:
+        """For a model on all domains: a line for the runs beside it whose target accuracy is another candidate's."""
+        ours = self.result
+        others = {}
+        for path in self.folder.parent.glob(f"{slug(ours['dataset'])}-{slug(ours['method'])}-*/result.json"):
+            theirs = stored_json(path)
+            is_a_fold = theirs.get("test_acc") is not None and theirs.get("domain_hashes") == ours["domain_hashes"]
+            if is_a_fold and theirs.get("candidate") not in (None, "", ours["candidate"]):
+                others[theirs["target"]] = theirs["candidate"]
+        if not others:
+            return ""
+        listed = "; ".join(f"{target}: {candidate}" for target, candidate in sorted(others.items()))
+        return f"This model is {ours['candidate']}. These targets' accuracies are of other candidates: {listed}.\n"
 
 
 def find_run(job: Job, dataset: Dataset, options: Options, task: Task) -> Run:
@@ -180,6 +204,7 @@ def find_run(job: Job, dataset: Dataset, options: Options, task: Task) -> Run:
     }
     if job.choice.trials:
         record |= {"chosen": job.choice.flags, "why": job.choice.reasons}
+        record |= {"candidate": job.choice.candidate, "held_out_acc": job.choice.held_out_acc}
     if job.is_trial:
         record["trial"] = True
     else:

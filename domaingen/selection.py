@@ -11,7 +11,7 @@ from domaingen.method import Method, find_method
 from domaingen.options import Flags, Options, Range, flag, value_of
 from domaingen.presets import recipe_of, resolve
 from domaingen.runs import Choice, config_of
-from domaingen.trials import RunMany, Trial, Trials, as_rows, best_of
+from domaingen.trials import HELD_OUT, RunMany, Trial, Trials, as_rows, best_of
 
 DEFAULT_TRIALS = 12
 
@@ -48,6 +48,8 @@ def choose(flags: Flags, dataset: Dataset, run_many: RunMany, on_gpu: bool) -> C
             choice.trials + as_rows(trials, best),
             search_size=len(trials),
             temperature_ratio=best.temperature_ratio or choice.temperature_ratio,
+            candidate=choice.candidate,
+            held_out_acc=best.score if best.scored_on == HELD_OUT else choice.held_out_acc,
         )
     for reason in choice.reasons:
         note_once(f"for target {flags['target']}, {reason}")
@@ -70,8 +72,8 @@ def search(trials: Trials) -> tuple[list[Trial], Trial]:
             free[name] = span
     points = random_points(free, preset, preset.trials or DEFAULT_TRIALS)
     # Holding a source out must leave the two that a domain loss needs. Baselines follow the same rule.
-    tried = trials.on_held_out_sources(points) if len(trials.sources) > 2 else []
-    tried = tried or trials.on_validation(points)
+    folds = trials.held_out_sources() if len(trials.sources) > 2 else []
+    tried = trials.run(points, folds or trials.validation())
     return tried, best_of(tried)
 
 
@@ -83,7 +85,7 @@ def search_by_stages(method: type[Method], trials: Trials) -> tuple[list[Trial],
     tried = []
     best_point: Flags = {}
     for number, points in enumerate(method.stages, 1):
-        stage = trials.on_validation([best_point | point for point in points])
+        stage = trials.run([best_point | point for point in points], trials.validation())
         stage = [trial._replace(stage=number) for trial in stage]
         tried += stage
         best = best_of(stage)

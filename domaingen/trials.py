@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 from domaingen.data.domains import Dataset
 from domaingen.data.tasks import load_task
 from domaingen.errors import UserError, held_notes
-from domaingen.method import find_method
-from domaingen.options import NO_TARGET, Flags, Options
+from domaingen.options import FOLDS, NO_TARGET, Flags, Options
 from domaingen.presets import on_preset, side_of_sources, spelled_flags
 from domaingen.runs import Job, Outcome
 
 TRIAL_SEED = 0  # all seeds of an experiment share one choice
+
+HELD_OUT = "held-out sources"
 
 RunMany = Callable[[list[Job]], list[Outcome]]
 
@@ -26,6 +27,7 @@ class Trial(NamedTuple):
     point: Flags
     score: float  # -inf if it failed
     scored_on: str = "validation"
+    standard_error: float = 0.0
     val_acc: float | None = None
     temperature_ratio: float | None = None  # see runs.Choice
     runs: tuple[str, ...] = ()
@@ -36,22 +38,25 @@ class Trial(NamedTuple):
 class Trials:
     """Tries points, each of which is a few flags, on top of the flags of one run."""
 
-    def __init__(self, flags: Flags, dataset: Dataset, run_many: RunMany, may_score_on_training: bool = False) -> None:
+    def __init__(self, flags: Flags, dataset: Dataset, run_many: RunMany) -> None:
         self.flags = spelled_flags(flags, dataset)
         self.dataset = dataset
         self.run_many = run_many
-        self.may_score_on_training = may_score_on_training  # where the images are too few to hold any out
         self.options = on_preset(self.flags, dataset.benchmark, side_of_sources(self.flags, dataset))
         self.sources = dataset.sources_of(self.options)
 
-    def on_validation(self, points: Sequence[Flags]) -> list[Trial]:
-        return self._try(points, [{"target": NO_TARGET, "sources": self.sources}], "val", "validation")
+    # These three give folds, each of which is the flags that say what a trial trains on and is scored on.
 
-    def on_held_out_sources(self, points: Sequence[Flags]) -> list[Trial]:
-        """Each source in turn is the target of the others. It is empty if no source can be held out."""
+    def validation(self) -> list[Flags]:
+        return [{"target": NO_TARGET, "sources": self.sources}]
+
+    def cross_validation(self) -> list[Flags]:
+        return [{"target": NO_TARGET, "sources": self.sources, "fold": fold} for fold in range(1, FOLDS + 1)]
+
+    def held_out_sources(self) -> list[Flags]:
+        """Each source in turn is the target of the others. There are none if no source can be held out."""
         folds = [{"target": held, "sources": [name for name in self.sources if name != held]} for held in self.sources]
-        folds = [fold for fold in folds if fold["sources"] and self._can_test(fold)]
-        return self._try(points, folds, "test", "held-out sources") if folds else []
+        return [fold for fold in folds if fold["sources"] and self._can_test(fold)]
 
     def _can_test(self, fold: Flags) -> bool:
         """The data may rule a fold out, as when one source is a copy of another. That holds for all points alike."""
@@ -66,46 +71,63 @@ class Trials:
                 self.dataset.facts[key] = False
         return self.dataset.facts[key]
 
-    def _try(self, points: Sequence[Flags], folds: list[Flags], part: str, scored_on: str) -> list[Trial]:
-        used = set(find_method(self.flags["method"]).option_names()) - {"search", "trials"}
-        given = {name: value for name, value in self.flags.items() if name in used or name == "method"}
+    def run(self, points: Sequence[Flags], folds: list[Flags]) -> list[Trial]:
+        given = {name: value for name, value in self.flags.items() if name not in ("search", "trials")}
         jobs = [
             Job(given | point | fold | {"seed": TRIAL_SEED}, is_trial=True, keeps_checkpoint=False)
             for point in points
             for fold in folds
         ]
         outcomes = iter(self.run_many(jobs))
-        return [self._summarise(point, [next(outcomes) for _ in folds], part, scored_on) for point in points]
+        return [self._summarise(point, [next(outcomes) for _ in folds], folds[0]) for point in points]
 
-    def _summarise(self, point: Flags, outcomes: list[Outcome], part: str, scored_on: str) -> Trial:
+    def _summarise(self, point: Flags, outcomes: list[Outcome], fold: Flags) -> Trial:
         """A point that failed on any fold has no score, since the fold that it lacks may be the hardest."""
+        if fold["target"] != NO_TARGET:
+            scored_on = HELD_OUT
+            parts = ["test"]
+        elif "fold" in fold:
+            scored_on = "cross-validation, with another camera too"
+            parts = ["val", "retaken"]
+        else:
+            scored_on = "validation"
+            parts = ["val"]
         for outcome in outcomes:
             if outcome.error:
                 return Trial(point, -math.inf, scored_on, error=outcome.error)
+
         results = [outcome.result for outcome in outcomes]
-        score = f"{part}_balanced_acc" if self.options.balance else f"{part}_acc"
-        if results[0][score] is None:
-            if not self.may_score_on_training:
-                raise UserError("--search needs a validation set: raise --val-fraction, or add images")
-            score = "train_acc"
+        names = [f"{part}_balanced_acc" if self.options.balance else f"{part}_acc" for part in parts]
+        scores = [result[name] for result in results for name in names if result.get(name) is not None]
+        if not scores and "fold" not in fold:
+            raise UserError("--search needs a validation set: raise --val-fraction, or add images")
+        if not scores:  # the images are too few to hold any out
+            scores = [result["train_acc"] for result in results]
             scored_on = "the training images"
         ratios = [result["temperature_ratio"] for result in results if "temperature_ratio" in result]
         return Trial(
             point,
-            mean(result[score] for result in results),
+            mean(scores),
             scored_on,
+            standard_error(mean(scores), sum(result.get("effective_n", 0) for result in results)),
             val_acc=round(mean(result["val_acc"] or 0 for result in results), 4) or None,
             temperature_ratio=geometric_mean(ratios) if ratios else None,
             runs=tuple(Path(outcome.folder).name for outcome in outcomes),
         )
 
 
-def best_of(trials: Sequence[Trial], margin: float = 0.0) -> Trial:
-    """The first that is within `margin` of the best."""
-    top = max(trial.score for trial in trials)
-    if top == -math.inf:
-        raise UserError(f"every trial failed. The first: {trials[0].error}")
-    return next(trial for trial in trials if trial.score >= top - margin)
+def standard_error(percent: float, images: float) -> float:
+    """Of an accuracy. One right and one wrong answer are added, so that a perfect score on few images has one too."""
+    share = (percent / 100 * images + 1) / (images + 2)
+    return 100 * math.sqrt(share * (1 - share) / (images + 2))
+
+
+def best_of(trials: Sequence[Trial]) -> Trial:
+    """Of equals, the first."""
+    best = max(trials, key=lambda trial: trial.score)
+    if best.error:
+        raise UserError(f"every trial failed. The first: {best.error}")
+    return best
 
 
 def as_rows(trials: Sequence[Trial], chosen: Trial) -> list[dict[str, Any]]:

@@ -82,5 +82,6 @@ def image_text(monkeypatch):
     small = {"image_size": 8, "size_for_small_images": 8}
     stand_in = replace(BACKBONES["siglip2"], build=build, load=load, text_embeddings=embed, **small)
     monkeypatch.setitem(BACKBONES, "siglip2", stand_in)
+    monkeypatch.setitem(BACKBONES, "siglip2+dinov2", replace(stand_in, name="siglip2+dinov2"))
     yield
     shared_backbone.cache_clear()

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.functional import dropout
 
 from domaingen.data.augment import augment, choose, restyle
+from domaingen.data.camera import retake
 from domaingen.data.splits import Split, equal_class_weights
 from domaingen.hardware import free_memory, upload
 from domaingen.options import Options
@@ -143,10 +144,16 @@ class Sampler:
 
     def _prepare(self, index: np.ndarray) -> Batch:
         batch = self.pool.take(index)
-        if not (self.options.augment and self.are_images):
+        if not (self.are_images and (self.options.augment or self.options.vary_camera)):
             return batch
+        x = batch.x
         rng = np.random.default_rng([self.options.seed, 0, sum(self.positions)])
-        return batch._replace(x=augment(batch.x, choose(rng, len(index), batch.x.shape[-1])))
+        if self.options.augment:
+            x = augment(x, choose(rng, len(index), x.shape[-1]))
+        if self.options.vary_camera:  # every other image, which is a random half of each source
+            x = x.float()
+            x[::2] = retake(x[::2], rng)
+        return batch._replace(x=x)
 
     @property
     def positions(self) -> list[int]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from domaingen.data.domains import Benchmark, Dataset, Domain, evenly
 from domaingen.data.folders import fold
-from domaingen.options import Options
+from domaingen.options import FOLDS, Options
 
 
 @dataclass(frozen=True)
@@ -75,6 +75,11 @@ def draw_validation(
     starts = np.cumsum([0, *map(len, given)])
     if clusters is None:
         clusters = np.arange(len(parts))
+    if options.fold:
+        if dataset.shared_images:
+            clusters = np.concatenate([np.arange(len(own)) for own in given])
+        classes = np.array([fold(name) for domain in domains for name in domain.classes])
+        return np.split(with_fold(parts, classes, clusters, options), starts[1:-1])
     strata: list[np.ndarray] = []  # each is the training rows of one class of one domain, shuffled
     for domain, own, start in zip(domains, given, starts, strict=False):
         if "val" in own or not options.val_fraction:
@@ -107,6 +112,19 @@ def draw_validation(
                     parts[row] = "val"
                     held_out[other] += 1
     return np.split(parts, starts[1:-1])
+
+
+def with_fold(parts: np.ndarray, classes: np.ndarray, clusters: np.ndarray, options: Options) -> np.ndarray:
+    """Deals the clusters out to the folds, class by class. One fold validates, and the others train."""
+    rows = np.flatnonzero(np.isin(parts, ("train", "val")))
+    classes = classes[rows]
+    _, first_rows, cluster_of = np.unique(clusters[rows], return_index=True, return_inverse=True)
+    order = np.lexsort((np.random.RandomState(options.seed).rand(len(first_rows)), classes[first_rows]))
+    is_held_out = np.argsort(order)[cluster_of] % FOLDS == options.fold - 1
+    # A class must keep something to train on.
+    needed = cluster_of[~np.isin(classes, classes[~is_held_out])]
+    parts[rows] = np.where(is_held_out & ~np.isin(cluster_of, needed), "val", "train")
+    return parts
 
 
 def equal_class_weights(labels: np.ndarray) -> np.ndarray:

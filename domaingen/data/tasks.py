@@ -171,8 +171,9 @@ def _guarded_parts(
     pooled[list(seen)] = "skipped"
     kept = np.split(pooled, np.cumsum([len(domain.classes) for domain in sources])[:-1])
     needs_drawing = options.val_fraction and any("val" not in own for own in kept)
-    drawn = draw_validation(dataset, sources, kept, options, guard.clusters()) if needs_drawing else kept
-    parts = {domain.name: own for domain, own in zip(sources, drawn, strict=True)}
+    if needs_drawing or options.fold:
+        kept = draw_validation(dataset, sources, kept, options, guard.clusters())
+    parts = {domain.name: own for domain, own in zip(sources, kept, strict=True)}
 
     if options.target in domains:
         target = domains[options.target]
@@ -199,6 +200,7 @@ def load_task(dataset: Dataset, options: Options) -> Task:
         *sources,
         options.seed,
         options.val_fraction,
+        options.fold,
         options.max_images,
         dataset.benchmark.preprocessing(options),
     )

@@ -203,7 +203,8 @@ def timm_backbone(name: str) -> Backbone:
         image_size=size,
         size_for_small_images=size,
         interpolation="bilinear" if config.interpolation == "bilinear" else "bicubic",
-        download="its weights, once",
+        gflop={DINOV2_SMALL: 12, DINOV2_BASE: 46}.get(name, 20),  # for the others it is a guess
+        download="its weights",
         lr_ratio=0.004,
         folds_batch_norm=False,
         fits_a_graph=name == DINOV2_SMALL,

@@ -125,11 +125,43 @@ class Comparison:
                 continue
             cells = self.cells(series, series.scores(score), lambda values, _: mean_and_spread(values))
             if has_val:
+                cells = self.with_guessing_marked(series, cells)
                 cells.append(validation(series, on_val))
             table.rows.append(Row(series.label, cells, series.title))
             if score == "test_acc":
-                table.rows += self.beside_the_paper(series, cells)
+                table.rows += self.beside_the_paper(series, cells) + self.what_was_chosen(series)
+        if table.rows and score != "fresh_acc":
+            table.rows += self.commonest_class(is_balanced=score != "test_acc")
         return table
+
+    def with_guessing_marked(self, series: Series, cells: list[Cell]) -> list[Cell]:
+        guessing = Counter(record["target"] for record in series.records if record.get("test_guessing"))
+        marked = list(cells)
+        for column, target in enumerate(self.targets):
+            cell = cells[column]
+            if guessing[target] and isinstance(cell, Number):
+                marked[column] = replace(cell, remark=f"{guessing[target]} run(s) no better than guessing")
+        return marked
+
+    def what_was_chosen(self, series: Series) -> list[Row]:
+        """Under --recipe auto: each target's candidate, and its score on held-out sources. Seeds share both."""
+        newest = {record["target"]: record for record in series.records if record.get("candidate")}
+        candidates: list[Cell] = [newest[name]["candidate"] if name in newest else "" for name in self.targets]
+        scores = [newest[name]["held_out_acc"] if name in newest else None for name in self.targets]
+        rows = [Row("  chose", candidates), Row("  on held-out sources", [Number(it) if it else "" for it in scores])]
+        return [row for row in rows if any(row.cells)]
+
+    def commonest_class(self, is_balanced: bool) -> list[Row]:
+        scores = {}
+        for record in sorted(self.records, key=lambda record: record.finished_at):
+            if record.get("test_majority_acc"):
+                scores[record["target"]] = (
+                    100 / len(record["test_recall"]) if is_balanced else record["test_majority_acc"]
+                )
+        cells: list[Cell] = [Number(scores[name]) if name in scores else "" for name in self.targets]
+        if all(cells):
+            cells.append(Number(mean(scores.values())))
+        return [Row("always the commonest class", cells)] if scores else []
 
     def beside_the_paper(self, series: Series, ours: list[Cell]) -> list[Row]:
         claims = [published_scores(series.key, series.changed, record["n_train"]) for record in series.records]
@@ -171,6 +203,10 @@ class Comparison:
             table.rows.append(
                 Row(series.label, [validation(series, score) or MISSING for score in titles], series.title)
             )
+            for candidate in {record.get("candidate") for record in series.records} - {None, ""}:
+                in_folds = {record.get("candidate") for other in self.tested for record in other.records} - {None, ""}
+                remark = ", which is not what every target above had" if in_folds - {candidate} else ""
+                table.rows.append(Row(f"  chose {candidate}{remark}", []))
         table.rows += images_left_out(self.untested, table.header)
         return table
 

@@ -11,7 +11,7 @@ from domaingen.options import NO_TARGET
 from domaingen.reports.records import Record
 from domaingen.runs import BY_TARGET, CHOSEN
 
-FAMILY = ("dataset", "method", "recipe", "backbone", "frozen", "anchored")  # these pick the preset
+FAMILY = ("dataset", "method", "recipe", "backbone", "frozen", "anchored", "fit_head")  # these pick the preset
 
 Key = dict[str, Any]
 ByRun = dict[tuple[str, int], float]  # a score for each target and seed
@@ -53,7 +53,7 @@ class Series:
             words.append(backbone)
         if recipe != "paper":
             words.append(recipe)
-        return words + [name for name in ("frozen", "anchored") if self.key.get(name) is True]
+        return words + [name for name in ("frozen", "anchored", "fit_head") if self.key.get(name) is True]
 
     @property
     def targets(self) -> set[str]:

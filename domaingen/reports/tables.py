@@ -120,8 +120,8 @@ def as_latex(table: Table, label: str) -> str:
     footnotes: list[str] = []
 
     def latex_cell(cell: Cell, best_value: float | None) -> str:
-        if isinstance(cell, str):
-            return latex_text(cell)
+        if isinstance(cell, str):  # a long text wraps, so that it does not widen its column
+            return latex_text(cell) if len(cell) < 10 else rf"\parbox[t]{{4.6em}}{{\centering\tiny {latex_text(cell)}}}"
         text = f"{cell.value:+z.1f}".replace("-", "$-$") if cell.is_difference else f"{cell.value:.1f}"
         if cell.n and not cell.remark and cell.value == best_value:
             text = rf"\textbf{{{text}}}"

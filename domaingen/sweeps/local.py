@@ -128,7 +128,7 @@ class Workers:
             features = repr([domains, *(getattr(options, name) for name in SAME_FEATURES)])
             is_first = features not in self.have_features
             self.have_features.add(features)
-            if is_first or (job.is_trial and batch_size <= QUICKER_THAN_A_WORKER):
+            if is_first or (job.is_trial and (options.fit_head or batch_size <= QUICKER_THAN_A_WORKER)):
                 return True
         return job.is_trial and find_run(job, dataset, options, load_task(dataset, options)).is_done()
 

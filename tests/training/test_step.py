@@ -30,7 +30,7 @@ class NoHostTensors(TorchDispatchMode):
         *((method, {}) for method in NEURAL_METHODS),
         ("er", {"schedule": "alg1"}),
         ("er", {"backbone": "resnet18"}),
-        ("er", {"recipe": "strong"}),
+        ("er", {"recipe": "strong", "vary_camera": True}),
         ("disent_latent", {"constraint": "er", "backbone": "cnn"}),
     ],
 )
