@@ -22,6 +22,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from domaingen.errors import UserError, clear_errors
+from domaingen.networks.familiarity import SourceSummary
 from domaingen.networks.network import Network, Problem
 from domaingen.networks.saving import read_checkpoint, write_checkpoint
 from domaingen.options import MAX_IMAGE_SIZE, with_flags
@@ -54,6 +55,8 @@ def load_network(path: str | Path) -> Network:
                 network = Classifier(spec)
         network.load_state_dict(content["weights"])
         network.precision = content["precision"]
+        if "summary" in content:
+            network.summary = SourceSummary(**content["summary"])
     except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
         raise UserError(f"{path} is damaged: its weights do not fit its description ({error!s:.200})") from error
     return network.eval()

@@ -102,8 +102,8 @@ def run_job(job: Job) -> Run:
                 save_sample(run, network, as_input, device)
         scores |= method.measure(network, sources, device)
 
-        checkpoint["spec"]["temperature"] = scores["temperature"]
-        save_best(run, checkpoint, network)
+        if not job.is_trial:
+            save_best(run, checkpoint, network)
         run.finish(scores, clock.timing())
     return run
 
@@ -115,10 +115,13 @@ def problem_of(task: Task) -> Problem:
 
 
 def save_best(run: Run, checkpoint: Checkpoint, network: Network) -> None:
-    """A frozen backbone joins best.pt only now, so that it is written once."""
+    """best.pt gets its calibration. A frozen backbone joins it only now, so that it is written once."""
+    assert network.summary
+    checkpoint["summary"] = network.summary.as_stored()
+    checkpoint["spec"]["temperature"] = network.spec.temperature
     if network.frozen and run.job.shares_backbone:
         checkpoint["backbone_file"] = write_shared_backbone(network, run.folder.parent)
-    elif network.frozen and not run.job.is_trial:
+    elif network.frozen:
         checkpoint["weights"] |= frozen_weights(network)
         del checkpoint["backbone_file"]
     write_checkpoint(run.folder / "best.pt", checkpoint)

@@ -344,6 +344,9 @@ class Classifier(Network):
     def classify(self, features: Tensor) -> Tensor:
         return self.head(features[:, : self.head_reads])
 
+    def last_hidden(self, features: Tensor) -> Tensor:
+        return self.head[:-1](features[:, : self.head_reads])
+
     def is_as_specified(self) -> bool:
         return type(self) is Classifier and self.layout() == self.specified_layout
 

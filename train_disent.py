@@ -150,8 +150,8 @@ class DisEnt(VanillaMLP):
             return {"probes": None}
         train = Pool([split.sample(MAX_PROBE_IMAGES // len(data.train)) for split in data.train], device)
         val = Pool([split.sample(MAX_PROBE_IMAGES // len(data.val)) for split in data.val], device)
-        f_train = infer(network, train, features=True).double().numpy()
-        f_val = infer(network, val, features=True).double().numpy()
+        f_train = infer(network, train, network.features).double().numpy()
+        f_val = infer(network, val, network.features).double().numpy()
         halves = {"invariant": slice(network.invariant_dim), "specific": slice(network.invariant_dim, None)}
         questions = {"class": (train.labels, val.labels), "domain": (train.domains, val.domains)}
         probes = {}

@@ -6,7 +6,7 @@ import sys
 
 from domaingen.options import BASELINES, DISENT, ER
 
-COMMANDS = (ER, DISENT, BASELINES, "predict", "checkpoints", "datasets", "report", "simulation", "sweep")
+COMMANDS = (ER, DISENT, BASELINES, "predict", "adapt", "checkpoints", "datasets", "report", "simulation", "sweep")
 
 
 def main() -> None:

@@ -92,7 +92,6 @@ def choose_candidate(flags: Flags, dataset: Dataset, run_many: RunMany, on_gpu: 
         final,
         ["\n".join(lines)],
         as_rows([*scores.values(), *dropped.values()], best),
-        temperature_ratio=best.temperature_ratio or 1.0,
         candidate=chosen.name,
         held_out_acc=best.score if best.scored_on == HELD_OUT else None,
     )

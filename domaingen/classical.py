@@ -12,7 +12,7 @@ from domaingen.data.domains import Dataset
 from domaingen.data.folders import fold
 from domaingen.data.splits import Split, count, draw_validation, equal_class_weights, given_parts
 from domaingen.errors import UserError, progress_bar
-from domaingen.evaluation import score
+from domaingen.evaluation import Answers, score
 from domaingen.logs import event_writer, log_scalars
 from domaingen.method import Algorithm
 from domaingen.metrics import Scores, deciding_score, validation_scores
@@ -121,11 +121,11 @@ def fit_classical(run: Run, method: type[Classical]) -> Scores:
         write_csv(run.folder / "search.csv", as_rows(trials, best_of(trials)))
     write_csv(run.folder / "metrics.csv", (row | {"selected": row is selected} for row in rows))
 
-    def predict(splits: list[Split]) -> tuple[np.ndarray, None]:
+    def predict(splits: list[Split]) -> Answers:
         if splits is sources.val:
-            return best.on_val, None
+            return Answers(best.on_val)
         batches = Pool(splits, CPU).in_order(PREDICT_BATCH)
-        return np.concatenate([best.predict(as_vectors(batch.x.numpy())) for batch in batches]), None
+        return Answers(np.concatenate([best.predict(as_vectors(batch.x.numpy())) for batch in batches]))
 
     scores = {"val_acc": selected.get("val_acc"), "selected": best.point} | score(run, predict)
     with event_writer(run.log_folder, run.config) as writer:

@@ -1,5 +1,6 @@
 """The one training loop: steps, validation, the choice of the best weights, checkpoints and logs."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -234,9 +235,9 @@ def require_finite(values: Tensor, step: int) -> None:
 
 
 @torch.no_grad()
-def infer(network: Network, pool: Pool, features: bool = False) -> Tensor:
-    """Logits, or features, for a whole pool."""
+def infer(network: Network, pool: Pool, compute: Callable[[Tensor], Tensor] | None = None) -> Tensor:
+    """The logits of a whole pool, or what another of the network's functions computes."""
     network.eval()
-    compute = network.features if features else network
+    compute = compute or network
     batches = pool.in_order(inference_batch_size(pool.device, network.spec.image_size))
     return torch.cat([compute(batch.x) for batch in batches]).cpu()

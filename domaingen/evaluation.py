@@ -1,8 +1,9 @@
-"""The end of a run: calibration on the sources, and the one look at the target."""
+"""The end of a run: calibration on the sources, the one look at the target, and the answer for each image."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,7 +11,8 @@ from torch import Tensor
 
 from domaingen.data.batches import Pool
 from domaingen.data.camera import retaken
-from domaingen.data.splits import Split, count, labels_of
+from domaingen.data.domains import evenly
+from domaingen.data.splits import SourceData, Split, count, labels_of
 from domaingen.engine import infer, require_finite
 from domaingen.metrics import (
     Scores,
@@ -22,49 +24,90 @@ from domaingen.metrics import (
     percent_correct,
     target_scores,
 )
-from domaingen.networks.network import Network
+from domaingen.networks.familiarity import SourceSummary
+from domaingen.networks.network import Network, resized
 from domaingen.runs import Run
 from domaingen.storage import atomic_write, write_csv
 
+SUMMARY_IMAGES = 1000
+MIN_UNSEEN_IMAGES = 20  # to set the summary's limit on
 SAMPLE_FEATURES = 600  # in all
 SAMPLE_IMAGES = 8  # of each domain
+SHOWN_ERRORS = 16  # of the target, and as many of the sources
+SHOWN_SIDE = 96
 
-Predict = Callable[[list[Split]], tuple[np.ndarray, np.ndarray | None]]  # gives classes, and any confidences
+
+class Answers(NamedTuple):
+    """For each image of some splits. A non-neural method has only the first."""
+
+    predicted: np.ndarray
+    confidence: np.ndarray | None = None
+    unfamiliar: np.ndarray | None = None
+
+
+Predict = Callable[[list[Split]], Answers]
 AsInput = Callable[[Split], Split]  # turns images into features, for a frozen network
 
 
+@torch.no_grad()
 def evaluate(run: Run, network: Network, as_input: AsInput, device: torch.device) -> Scores:
-    """Sets the network's temperature on source validation, and then scores it."""
-    computed: dict[tuple[int, ...], tuple[list[Split], Tensor]] = {}  # it holds the splits, so their ids stay theirs
+    """Gives the network its summary of the sources and its temperature, and then scores it."""
+    sources = run.task.sources
 
-    def logits_of(splits: list[Split]) -> Tensor:
-        key = tuple(map(id, splits))
-        if key not in computed:
-            logits = infer(network, Pool(list(map(as_input, splits)), device))
-            require_finite(logits, run.options.steps or 0)
-            computed[key] = (splits, logits)
-        return computed[key][1]
+    def observe(splits: list[Split]) -> Tensor:
+        observed = infer(network, Pool(list(map(as_input, splits)), device), network.observe)
+        require_finite(observed, run.options.steps or 0)
+        return observed.to(device)
 
-    def predict(splits: list[Split]) -> tuple[np.ndarray, np.ndarray]:
-        logits = logits_of(splits)
-        confidence = (logits / network.spec.temperature).softmax(1).amax(1)
-        return logits.argmax(1).numpy(), confidence.numpy()
+    on_val = observe(sources.val) if count(sources.val) else None
 
+    def predict(splits: list[Split]) -> Answers:
+        observed = on_val if on_val is not None and splits is sources.val else observe(splits)
+        probabilities, unfamiliar = network.answer(observed)
+        confidence, predicted = probabilities.cpu().max(1)
+        return Answers(predicted.numpy(), confidence.numpy(), None if unfamiliar is None else unfamiliar.cpu().numpy())
+
+    if run.job.is_trial:
+        return score(run, predict) | trial_scores(run, predict)
+    network.summary = summarise(network, sources, observe, on_val).to(device)
+    if on_val is not None:
+        logits, _ = network.cautious_logits(on_val)
+        temperature = best_temperature(logits.cpu().numpy(), labels_of(sources.val))
+        network.spec = replace(network.spec, temperature=temperature)
+    return {"temperature": network.spec.temperature} | score(run, predict)
+
+
+def summarise(
+    network: Network, sources: SourceData, observe: Callable[[list[Split]], Tensor], on_val: Tensor | None
+) -> SourceSummary:
+    per_class = max(2, SUMMARY_IMAGES // (len(sources.classes) * len(sources.train)))
+    sample = [split.sample_each_class(per_class) for split in sources.train]
+    labels = labels_of(sample)
+    domains = np.repeat(np.arange(len(sample)), list(map(len, sample)))
+    fitted = observe(sample)
+    unseen = fitted[:0] if on_val is None else on_val
+    if len(unseen) < MIN_UNSEEN_IMAGES:  # training images must stand in, but each class keeps its first
+        is_held_out = np.zeros(len(labels), bool)
+        is_held_out[evenly(len(labels), len(labels) // 4)] = True
+        is_held_out[np.unique(labels, return_index=True)[1]] = False
+        unseen = torch.cat([unseen, fitted[is_held_out]])
+        fitted = fitted[~is_held_out]
+        labels = labels[~is_held_out]
+        domains = domains[~is_held_out]
+
+    def views(observed: Tensor) -> list[Tensor]:
+        return [z.cpu() for z in network.views(observed)]
+
+    return SourceSummary.fit(views(fitted), labels, domains, views(unseen if len(unseen) else fitted))
+
+
+def trial_scores(run: Run, predict: Predict) -> Scores:
     val = run.task.sources.val
-    if count(val):
-        temperature = best_temperature(logits_of(val).numpy(), labels_of(val))
-        network.spec = replace(network.spec, temperature=temperature * run.job.choice.temperature_ratio)
-    scores = {"temperature": network.spec.temperature} | score(run, predict)
-    if run.options.fold and count(val) and network.is_image:
-        predicted, _ = predict([retaken(split) for split in val])
+    scores = {"effective_n": effective_size(labels_of([run.task.test] if run.task.test else val))}
+    if run.options.fold and count(val) and val[0].pixels.ndim == 4:
+        predicted = predict([retaken(split) for split in val]).predicted
         scores["retaken_acc"] = percent_correct(predicted, labels_of(val))
         scores["retaken_balanced_acc"] = balanced_accuracy(predicted, labels_of(val))
-    held_out = run.task.test
-    if run.job.is_trial:
-        scores["effective_n"] = effective_size(labels_of([held_out] if held_out else val))
-    if run.job.is_trial and held_out:
-        needed = best_temperature(logits_of([held_out]).numpy(), held_out.labels)
-        scores["temperature_ratio"] = needed / network.spec.temperature
     return scores
 
 
@@ -72,29 +115,72 @@ def score(run: Run, predict: Predict) -> Scores:
     """For any kind of model, after everything about it has been chosen."""
     task = run.task
     sources = task.sources
+    names = [*sources.classes, *task.unseen_classes]
     scores: Scores = {}
+    answered: dict[str, tuple[list[Split], Answers]] = {}
     if count(sources.val):
         labels = labels_of(sources.val)
-        predicted, _ = predict(sources.val)
-        scores["val_balanced_acc"] = balanced_accuracy(predicted, labels)
+        answers = predict(sources.val)
+        answered["val"] = (sources.val, answers)
+        scores["val_balanced_acc"] = balanced_accuracy(answers.predicted, labels)
         scores["val_is_uneven"] = are_uneven(labels)
-        scores["guessing"] = could_be_guessing(predicted, labels)
-    else:
-        predicted, _ = predict(sources.train)
-        scores["train_acc"] = percent_correct(predicted, labels_of(sources.train))
+        scores["guessing"] = could_be_guessing(answers.predicted, labels)
+    if not count(sources.val) or (run.options.frozen and not run.job.is_trial):  # on cached features it is free
+        answers = predict(sources.train)
+        answered["train"] = (sources.train, answers)
+        scores["train_acc"] = percent_correct(answers.predicted, labels_of(sources.train))
     if task.test:
-        names = [*sources.classes, *task.unseen_classes]
-        predicted, confidence = predict([task.test])
-        scores |= target_scores(task.test.labels, predicted, confidence, names)
-        scores["test_guessing"] = could_be_guessing(predicted, task.test.labels)
-        scores["test_majority_acc"] = percent_correct(np.bincount(task.test.labels).argmax(), task.test.labels)
-        pairs = sorted(Counter(zip(task.test.labels, predicted, strict=True)).items())
+        labels = task.test.labels
+        answers = predict([task.test])
+        answered["test"] = ([task.test], answers)
+        scores |= target_scores(labels, answers.predicted, answers.confidence, names)
+        scores["test_guessing"] = could_be_guessing(answers.predicted, labels)
+        scores["test_majority_acc"] = percent_correct(np.bincount(labels).argmax(), labels)
+        pairs = sorted(Counter(zip(labels, answers.predicted, strict=True)).items())
         rows = ({"class": names[true], "predicted": names[answer], "count": n} for (true, answer), n in pairs)
         write_csv(run.folder / "confusion.csv", rows)
     if task.fresh:
-        predicted, _ = predict([task.fresh])
-        scores["fresh_acc"] = percent_correct(predicted, task.fresh.labels)
+        scores["fresh_acc"] = percent_correct(predict([task.fresh]).predicted, task.fresh.labels)
+    if not run.job.is_trial:
+        write_answers(run, answered, names)
     return scores
+
+
+def write_answers(run: Run, answered: dict[str, tuple[list[Split], Answers]], names: list[str]) -> None:
+    """Writes predictions.csv, and keeps the images of the most confident errors for the report's gallery."""
+    images = [
+        image for part, (splits, answers) in answered.items() for image in each_image(part, splits, answers, names)
+    ]
+    write_csv(run.folder / "predictions.csv", (row for row, _, _ in images))
+    errors = [image for image in images if image[0]["class"] != image[0]["answer"] and "confidence" in image[0]]
+    errors.sort(key=lambda image: -float(image[0]["confidence"]))
+    shown = [image for image in errors if image[0]["part"] == "test"][:SHOWN_ERRORS]
+    shown += [image for image in errors if image[0]["part"] != "test"][:SHOWN_ERRORS]
+    if shown and run.task.sources.train[0].pixels.ndim == 4:
+        pixels = torch.from_numpy(np.stack([split.pixels[row] for _, split, row in shown])).float()
+        pixels = resized(pixels, min(SHOWN_SIDE, pixels.shape[-1]))
+        columns = {
+            name: [row[name] for row, _, _ in shown] for name in ("path", "part", "class", "answer", "confidence")
+        }
+        with atomic_write(run.folder / "errors.npz") as file:
+            np.savez(file, images=pixels.round().byte().numpy(), **columns)  # type: ignore[arg-type]
+
+
+def each_image(
+    part: str, splits: list[Split], answers: Answers, names: list[str]
+) -> Iterator[tuple[dict[str, Any], Split, int]]:
+    """Its row of predictions.csv, and where its pixels are."""
+    place = 0
+    for split in splits:
+        for row, label in zip(split.rows.tolist(), split.labels.tolist(), strict=True):
+            cells: dict[str, Any] = {"path": split.paths[row] if split.paths else f"{split.domain} #{row}"}
+            cells |= {"domain": split.domain, "part": part, "class": names[label]}
+            cells["answer"] = names[answers.predicted[place]]
+            if answers.confidence is not None and answers.unfamiliar is not None:
+                cells["confidence"] = f"{answers.confidence[place]:.4f}"
+                cells["unfamiliar"] = int(answers.unfamiliar[place])
+            yield cells, split, row
+            place += 1
 
 
 def save_sample(run: Run, network: Network, as_input: AsInput, device: torch.device) -> None:
@@ -108,7 +194,7 @@ def save_sample(run: Run, network: Network, as_input: AsInput, device: torch.dev
     with atomic_write(run.folder / "sample.npz") as file:
         np.savez(
             file,
-            features=infer(network, pool, features=True).numpy(),
+            features=infer(network, pool, network.features).numpy(),
             labels=pool.labels,
             domains=pool.domains,
             invariant_dim=network.invariant_dim,

@@ -1,7 +1,5 @@
 """Starts a head on a pretrained backbone's features, before the run's own steps."""
 
-from dataclasses import replace
-
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -62,8 +60,7 @@ def fit_head(method: Method, sources: SourceData, as_features: FeatureCache) -> 
 
 def by_hash(split: Split, count: int) -> Split:
     """A sample that changes little with the seed's split, so that its features are mostly cached."""
-    kept = np.argsort([split.hashes[row] for row in split.rows], kind="stable")[:count]
-    return replace(split, rows=split.rows[kept], labels=split.labels[kept])
+    return split.take(np.argsort([split.hashes[row] for row in split.rows], kind="stable")[:count])
 
 
 @torch.no_grad()

@@ -114,7 +114,7 @@ def in_words(result: Scores, **titles: str) -> str:
     """These parts' accuracies; where classes are uneven, the balanced one too, and the worst class."""
     phrases = []
     for part, title in titles.items():
-        if result.get(f"{part}_acc") is None:
+        if result.get(f"{part}_acc") is None or (part == "train" and result.get("val_acc") is not None):
             continue
         phrase = f"{title} {result[f'{part}_acc']:.2f}%"
         if result.get(f"{part}_is_uneven"):

@@ -44,7 +44,6 @@ class Choice:
     reasons: list[str] = field(default_factory=list)
     trials: list[dict[str, Any]] = field(default_factory=list)  # the rows of search.csv
     search_size: int = 0
-    temperature_ratio: float = 1.0  # how much higher a temperature held-out sources needed than validation did
     candidate: str = ""  # the name of auto's
     held_out_acc: float | None = None  # the winner's score on held-out sources
 

@@ -47,7 +47,6 @@ def choose(flags: Flags, dataset: Dataset, run_many: RunMany, on_gpu: bool) -> C
             [*choice.reasons, reason],
             choice.trials + as_rows(trials, best),
             search_size=len(trials),
-            temperature_ratio=best.temperature_ratio or choice.temperature_ratio,
             candidate=choice.candidate,
             held_out_acc=best.score if best.scored_on == HELD_OUT else choice.held_out_acc,
         )

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from statistics import geometric_mean, mean
+from statistics import mean
 from typing import Any, NamedTuple
 
 from domaingen.data.domains import Dataset
@@ -29,7 +29,6 @@ class Trial(NamedTuple):
     scored_on: str = "validation"
     standard_error: float = 0.0
     val_acc: float | None = None
-    temperature_ratio: float | None = None  # see runs.Choice
     runs: tuple[str, ...] = ()
     error: str = ""
     stage: int = 1
@@ -104,14 +103,12 @@ class Trials:
         if not scores:  # the images are too few to hold any out
             scores = [result["train_acc"] for result in results]
             scored_on = "the training images"
-        ratios = [result["temperature_ratio"] for result in results if "temperature_ratio" in result]
         return Trial(
             point,
             mean(scores),
             scored_on,
             standard_error(mean(scores), sum(result.get("effective_n", 0) for result in results)),
             val_acc=round(mean(result["val_acc"] or 0 for result in results), 4) or None,
-            temperature_ratio=geometric_mean(ratios) if ratios else None,
             runs=tuple(Path(outcome.folder).name for outcome in outcomes),
         )
 

@@ -17,7 +17,7 @@ from predict import Predictor
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
 
 
-def test_from_a_spreadsheet_to_an_onnx_prediction(tmp_path):
+def test_from_a_spreadsheet_to_an_adapted_onnx_model(tmp_path):
     pytest.importorskip("onnxruntime")
 
     def light(label, rng):
@@ -32,6 +32,13 @@ def test_from_a_spreadsheet_to_an_onnx_prediction(tmp_path):
         rows.append(f"{name},{path.parent.name},{path.parts[-3]}")
         path.unlink()
     (root / "labels.csv").write_text("\n".join(rows))
+    (tmp_path / "new_site").mkdir()
+    for i, path in enumerate(pictures(write_made(tmp_path / "new", ("green", "red"), light, 15, ["dusk"]))):
+        darker = Image.open(path).point(lambda level: 0.7 * level)
+        darker.save(tmp_path / f"new_site/{i + 1:04d}.jpg")
+        if i % 3 == 0:
+            (tmp_path / "new_site_labelled" / path.parent.name).mkdir(parents=True, exist_ok=True)
+            darker.save(tmp_path / "new_site_labelled" / path.parent.name / path.name)
     page = (ROOT / "docs/own-images.md").read_text()
     script = "\n".join(re.findall(r"```bash\n(.*?)```", page, re.DOTALL))
     script = re.sub(r"(python|bash) (\w+\.(py|sh))", rf"\1 '{ROOT}/\2'", script)
@@ -45,7 +52,7 @@ def test_from_a_spreadsheet_to_an_onnx_prediction(tmp_path):
     for words in (["bash", "-eo", "pipefail", "-c", script], [sys.executable, "-c", code]):
         done = subprocess.run(words, cwd=tmp_path, env=os.environ | environment, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
-    assert done.stdout.strip() == read_csv(tmp_path / "predictions.csv")[0]["label"] == "green"
+    assert done.stdout.split()[0] == read_csv(tmp_path / "predictions.csv")[0]["label"] == "green"
 
     # A photo that is stored sideways, and ink on transparency, reach the network as predict.py shows them to it.
     sideways = Image.Exif()
@@ -57,8 +64,7 @@ def test_from_a_spreadsheet_to_an_onnx_prediction(tmp_path):
     show = 'print(json.dumps(model.run(None, {"images": images})[0][0].tolist()))\n    return'
     script = code.replace("return", show) + 'label("turned.jpg"), label("clear.png")'
     printed = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True).stdout
-    (run,) = tmp_path.glob("runs/labels-deepall-none-*")
-    expected = Predictor(run)(tmp_path / "turned.jpg", tmp_path / "clear.png")
+    expected = Predictor(tmp_path / "site.pt")(tmp_path / "turned.jpg", tmp_path / "clear.png")
     for line, prediction in zip(printed.splitlines()[-2:], expected, strict=True):
         np.testing.assert_allclose(np.log(json.loads(line)), np.log(prediction.probabilities), atol=0.05)
 

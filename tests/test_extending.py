@@ -48,10 +48,12 @@ def test_one_file_gives_a_flag_a_suite_a_table_and_a_model_that_predicts(clean, 
     sweep = ["rotated_mnist", "--dataset", clean, "--seeds", 0, "--targets", "post", "--steps", 6, "--delay", 3]
     done = run_script(tmp_path / "sweep.py", *sweep, "--methods", "deepall", "shrink", "distil", cwd=tmp_path)
     assert re.search(r"shrink \(cnn, steps=6, delay=3\) minus deepall", done.stdout), done.stderr
-    assert list(tmp_path.glob("runs/report/*/tsne_shrink.png"))
+    assert list(tmp_path.glob("runs/report/*/tsne_shrink-post.png"))
 
     (run,) = tmp_path.glob("runs/*-distil-*")
-    (scores,) = run_script(tmp_path / "predict.py", run, clean / "post", "--scores").stdout.splitlines()[1:2]
+    (scores,) = run_script(tmp_path / "predict.py", run, clean / "post", "--scores", cwd=tmp_path).stdout.splitlines()[
+        1:2
+    ]
     assert f'"test_acc": {scores.split(",")[2]}' in (run / "result.json").read_text()
     with pytest.raises(UserError, match="has layers of the method 'distil'"):
         Predictor(run)

@@ -22,7 +22,7 @@ def imports():
 
 
 def test_the_root_holds_a_few_scripts():
-    assert len(SCRIPTS) <= 12
+    assert len(SCRIPTS) <= 13
 
 
 def test_the_package_never_imports_a_script():

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import NEURAL_METHODS, ROOT, pictures, run_script
+from helpers import NEURAL_METHODS, ROOT, pictures, read_csv, run_script
 from PIL import Image
 
 from checkpoints import load_network
@@ -23,7 +23,8 @@ from predict import Predictor
 def test_it_reproduces_the_test_accuracy_from_the_checkpoint_alone(train, folder, tmp_path, method):
     run = train(folder, method, steps=12, image_size=20)
     expected, predictor = run.result["test_acc"], Predictor(shutil.copy(run.folder / "best.pt", tmp_path), "cpu")
-    logits = infer(predictor.network, Pool([run.task.test], torch.device("cpu")))
+    features = infer(predictor.network, Pool([run.task.test], torch.device("cpu")), predictor.network.observe)
+    rows = [row for row in read_csv(run.folder / "predictions.csv") if row["part"] == "test"]
     target = (folder / "post").rename(tmp_path / "new")
     for gone in (folder, run.folder):
         shutil.rmtree(gone)
@@ -31,9 +32,10 @@ def test_it_reproduces_the_test_accuracy_from_the_checkpoint_alone(train, folder
     assert 100 * np.mean([Path(p.path).parent.name == p.label for p in predictions]) == pytest.approx(
         expected, abs=1e-3
     )
-    np.testing.assert_allclose(
-        [p.probabilities for p in predictions], (logits / predictor.network.spec.temperature).softmax(1), atol=1e-4
-    )
+    np.testing.assert_allclose([p.probabilities for p in predictions], predictor.network.answer(features)[0], atol=1e-4)
+    assert [(Path(row["path"]).name, row["answer"], float(row["confidence"])) for row in rows] == [
+        (Path(p.path).name, p.label, pytest.approx(p.confidence, abs=1e-3)) for p in predictions
+    ]
 
 
 def test_the_command_labels_the_rest_when_a_file_is_unreadable(train, folder, tmp_path):
@@ -48,7 +50,7 @@ def test_the_command_labels_the_rest_when_a_file_is_unreadable(train, folder, tm
     assert str(bad) in done.stderr
     assert "gone.png" in done.stderr
     assert "Traceback" not in done.stderr
-    assert list(rows[0]) == ["path", "label", "confidence", "label_2", "confidence_2"]
+    assert list(rows[0]) == ["path", "label", "confidence", "label_2", "confidence_2", "unfamiliar"]
     assert [row["path"] for row in rows] == [str(path) for path in pictures(folder / "post") if path != bad]
     assert all(float(row["confidence"]) >= float(row["confidence_2"]) for row in rows)
     assert '\'=4, "七"' in {row[column] for row in rows for column in ("label", "label_2")}
@@ -109,10 +111,16 @@ def test_two_models_are_an_error_before_any_output(train, clean):
     assert (done.returncode, done.stdout) == (1, "") and "both models" in done.stderr
 
 
-def test_scores_are_those_of_the_run(train, folder):
+def test_scores_are_those_of_the_run(train, folder, tmp_path):
     run = train(folder, steps=20)
-    done = run_script("predict.py", run.folder, folder / "post", "--scores")
-    ((row,), result) = list(csv.DictReader(io.StringIO(done.stdout))), run.result
+    done = run_script("predict.py", run.folder, folder / "post", "--scores", cwd=tmp_path)
+    (row,), thresholds = (list(csv.DictReader(io.StringIO(part))) for part in done.stdout.split("\n\n"))
+    result = run.result
+    (rows,) = map(read_csv, tmp_path.glob("runs/scores/*/predictions.csv"))
+    for line in thresholds:
+        kept = [it["class"] == it["answer"] for it in rows if float(it["confidence"]) >= float(line["min_confidence"])]
+        assert float(line["answered"]) == pytest.approx(100 * len(kept) / 30, abs=0.01)
+        assert not kept or float(line["accuracy"]) == pytest.approx(100 * np.mean(kept), abs=0.01)
     for name in ("n_test", "test_acc", "test_balanced_acc", "test_ece"):
         assert float(row[name]) == pytest.approx(result[name], abs=2e-4)
     assert {name: float(row[f"recall_{name}"]) for name in result["classes"]} == result["test_recall"]
@@ -148,4 +156,6 @@ def test_an_exported_model_resizes_and_answers_as_predict_does(train, clean, tmp
     for shape in ((1, 9, 70), (3, 131, 57), (2, 32, 32)):
         images = np.random.default_rng(0).integers(256, size=(*shape, 3), dtype=np.uint8)
         expected = [prediction.probabilities for prediction in predictor(images)]
-        np.testing.assert_allclose(model.run(None, {"images": images})[0], expected, atol=2e-3)
+        probabilities, unfamiliar = model.run(None, {"images": images})
+        np.testing.assert_allclose(probabilities, expected, atol=2e-3)
+        assert unfamiliar.tolist() == [prediction.unfamiliar for prediction in predictor(images)]

@@ -21,14 +21,21 @@ class Split:
     rows: np.ndarray
     labels: np.ndarray  # of `rows`
     hashes: Sequence[str] = ()  # of the whole domain's pictures
+    paths: Sequence[str] = ()  # of the whole domain's files
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def sample(self, at_most: int) -> "Split":
         """Rows at even intervals, and so from all classes."""
-        kept = evenly(len(self), at_most)
-        return replace(self, rows=self.rows[kept], labels=self.labels[kept])
+        return self.take(evenly(len(self), at_most))
+
+    def sample_each_class(self, at_most: int) -> "Split":
+        by_class = [np.flatnonzero(self.labels == label) for label in np.unique(self.labels)]
+        return self.take(np.concatenate([places[evenly(len(places), at_most)] for places in by_class]))
+
+    def take(self, places: np.ndarray) -> "Split":
+        return replace(self, rows=self.rows[places], labels=self.labels[places])
 
 
 @dataclass(frozen=True)

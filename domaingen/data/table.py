@@ -99,6 +99,11 @@ def no_such_column(table: Table, option: str, name: str) -> str:
     return f"{table.path} has no column '{name}'. Give {flag(option)} one of: {', '.join(filter(None, table.titles))}"
 
 
+def has_labels(path: Path, flags: Flags) -> bool:
+    table, columns = open_table(path, flags)
+    return "label_column" in columns or bool(one_hot_columns(table, columns.values()))
+
+
 def listed_paths(path: Path, flags: Flags) -> list[str]:
     """The images in the table's order. It needs no labels, and leaves a missing file for the reader to report."""
     table, columns = open_table(path, flags)

@@ -241,7 +241,7 @@ def _load_task(dataset: Dataset, options: Options, sources: Sequence[str]) -> Ta
         foreign = rows[labels >= len(classes)]
         if part == "val" and len(foreign):
             raise UserError(foreign_classes(domains[name], foreign[0]))
-        return Split(name, decoded[name].pixels, rows, labels, decoded[name].hashes)
+        return Split(name, decoded[name].pixels, rows, labels, decoded[name].hashes, domains[name].paths)
 
     def content(name: str, hashes: list[str]) -> str:
         return digest([hashes, domains[name].classes, domains[name].splits])

@@ -50,7 +50,7 @@ class FromImages(nn.Module):
         is_inside = (place > 0) & (place < filled)
         return weights * is_inside / weights.sum(1, keepdim=True).clamp(min=1e-6)
 
-    def forward(self, images: Tensor) -> Tensor:
+    def forward(self, images: Tensor) -> tuple[Tensor, ...]:
         height, width = images.shape[1:3]
         longer = torch.maximum(torch.ones(height).sum(), torch.ones(width).sum())
         pixels = images.float().permute(0, 3, 1, 2)  # TensorRT wants uint8 cast before anything else
@@ -58,7 +58,8 @@ class FromImages(nn.Module):
         x = as_levels(self.resizing(height, longer) @ x)
         if self.preprocessing.channels == 1:
             x = as_levels((x * torch.tensor(LUMA).view(3, 1, 1)).sum(1, keepdim=True))
-        return self.network.probabilities(self.network.features(x))
+        probabilities, unfamiliar = self.network.answer(self.network.observe(x))
+        return (probabilities,) if unfamiliar is None else (probabilities, unfamiliar)
 
 
 def as_levels(x: Tensor) -> Tensor:
@@ -83,7 +84,7 @@ def export_onnx(network: Network, path: Path) -> None:
             FromImages(network.for_inference()).eval(),
             (torch.zeros(2, 37, 41, 3, dtype=torch.uint8),),
             input_names=["images"],
-            output_names=["probabilities"],
+            output_names=["probabilities", "unfamiliar"] if network.summary else ["probabilities"],
             dynamic_shapes=[{0: "N", 1: "H", 2: "W"}],
             verbose=False,
         )

@@ -17,6 +17,7 @@ from domaingen.data.viewing import PLAIN
 from domaingen.fast.int8 import use_int8
 from domaingen.hardware import image_layout
 from domaingen.networks.backbones import Backbone, Built, Shape, find_backbone
+from domaingen.networks.familiarity import SourceSummary, caution
 from domaingen.storage import stamp
 
 HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -72,6 +73,7 @@ class Network(nn.Module):
         self.precision = "fp32"
         self.freeze_bn = False
         self.recomputes_activations = False  # see fast/gpu.py
+        self.summary: SourceSummary | None = None  # a finished run has one, from format 3 on
         self.is_image = len(spec.input_shape) == 3
         self.image_size = int(spec.image_size)
         shape = (spec.input_shape[0], spec.image_size, spec.image_size) if self.is_image else spec.input_shape
@@ -90,6 +92,11 @@ class Network(nn.Module):
         self.register_buffer("scale", 1 / std, persistent=False)
         self.register_buffer("shift", -mean / std, persistent=False)
         self.place(self.scale.device)
+
+    @property
+    def is_plain_cnn(self) -> bool:
+        """Whether its features come from one row of layers, and from no code of a method's own."""
+        return isinstance(self.backbone, nn.Sequential) and type(self).features is Network.features
 
     @property
     def pretrained_layers(self) -> nn.Module:
@@ -118,13 +125,17 @@ class Network(nn.Module):
             return torch.autocast(x.device.type, HALVES[self.precision])
         return nullcontext()
 
+    def backbone_input(self, pixels: Tensor) -> Tensor:
+        x = torch.addcmul(self.shift, pixels.to(self.scale.dtype), self.scale)  # grey broadcasts to ImageNet's RGB
+        x = resized(x, self.image_size)
+        if isinstance(self.backbone, nn.Flatten):
+            return x
+        return x.to(memory_format=image_layout(x.device))
+
     def backbone_output(self, pixels: Tensor) -> Tensor:
         if self.is_image and pixels.ndim == 2:  # it was computed before: see features.py
             return pixels
-        x = torch.addcmul(self.shift, pixels.to(self.scale.dtype), self.scale)  # grey broadcasts to ImageNet's RGB
-        x = resized(x, self.image_size)
-        if not isinstance(self.backbone, nn.Flatten):
-            x = x.to(memory_format=image_layout(x.device))
+        x = self.backbone_input(pixels)
         with self._autocast(x):
             return self.backbone(x)
 
@@ -140,15 +151,51 @@ class Network(nn.Module):
     def forward(self, pixels: Tensor) -> Tensor:
         return self.classify(self.features(pixels))
 
-    def probabilities(self, features: Tensor) -> Tensor:
-        return (self.classify(features) / self.spec.temperature).softmax(1)
+    def last_hidden(self, features: Tensor) -> Tensor:
+        """The input of the head's last layer."""
+        raise NotImplementedError
+
+    def observe(self, pixels: Tensor) -> Tensor:
+        """The features, and after them a small CNN's texture: the mean and spread of each channel of its first layer.
+
+        Such a network's last layer keeps little but the classes, so even noise can look familiar there.
+        """
+        if self.kind.is_pretrained or not self.is_plain_cnn:
+            return self.features(pixels)
+        x = self.backbone_input(pixels)
+        texture: list[Tensor] = []
+        with self._autocast(x):
+            for layer in self.backbone.children():
+                x = layer(x)
+                if isinstance(layer, nn.MaxPool2d) and not texture:
+                    spread, mean = torch.std_mean(x.float(), (2, 3), correction=0)
+                    texture = [mean, (spread + 1e-3).log()]
+            return torch.cat([self.neck(x).to(self.scale.dtype), *texture], dim=1)
+
+    def views(self, observed: Tensor) -> list[Tensor]:
+        """What the summary of the sources describes: the last layer's input, and any texture."""
+        features, texture = observed.tensor_split([self.feature_dim], dim=1)
+        return [self.last_hidden(features), texture] if texture.shape[1] else [self.last_hidden(features)]
+
+    def cautious_logits(self, observed: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Logits that shrink with the distance from the sources, and whether each input is unfamiliar."""
+        logits = self.classify(observed[:, : self.feature_dim])
+        if self.summary is None:
+            return logits, None
+        distances = self.summary(self.views(observed))
+        return logits / caution(distances), self.summary.are_unfamiliar(distances)
+
+    def answer(self, observed: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Calibrated probabilities, and whether each input is unfamiliar."""
+        logits, unfamiliar = self.cautious_logits(observed)
+        return (logits / self.spec.temperature).softmax(1), unfamiliar
 
     def encoder_parameters(self) -> list[nn.Parameter]:
         return [*self.backbone.parameters(), *self.neck.parameters()]
 
     def layout(self) -> list[str]:
         """Its layers and the names of its weights, whether or not a frozen backbone has joined them."""
-        layers = [repr(layer) for name, layer in self.named_children() if name != "backbone"]
+        layers = [repr(layer) for name, layer in self.named_children() if name not in ("backbone", "summary")]
         names = [name for name in self.state_dict() if not name.startswith("backbone.")]
         return [*layers, *names, repr(self.pretrained_layers), *self.pretrained_layers.state_dict()]
 

@@ -1,5 +1,6 @@
-"""The papers' figures, from run folders: samples, training curves, t-SNE and confusion matrices."""
+"""The papers' figures, from run folders: samples, training curves, t-SNE, confusion matrices and errors."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,13 +16,13 @@ from matplotlib.ticker import LogFormatter
 
 from domaingen.errors import note
 from domaingen.logs import replace_images
+from domaingen.options import NO_TARGET
 from domaingen.reports.comparison import Comparison
 from domaingen.reports.grouping import title_of
-from domaingen.reports.plotting import contact_sheet, label, new_figure, save_figure
+from domaingen.reports.plotting import contact_sheet, error_gallery, label, new_figure, save_figure
 from domaingen.reports.records import Record
 from domaingen.storage import DAMAGED_ARRAYS, digest, read_table, slug
 
-PAPERS_TARGETS = ("photo", "mnist_m")  # the ones that their figures show
 ER_FAMILY = ("deepall", "basic_adv", "er")
 DISENTANGLING = ("disent_final", "disent_latent")
 MAX_LEGEND = 20
@@ -59,7 +60,8 @@ class Shown:
 
     @property
     def domains(self) -> list[str]:
-        return [*self.record["sources"], f"{self.record['target']} (target)"]
+        target = self.record["target"]
+        return self.record["sources"] + ([] if target == NO_TARGET else [f"{target} (target)"])
 
     def table(self, name: str) -> list[dict[str, str]]:
         path = self.folder / name
@@ -70,38 +72,52 @@ class Shown:
 
     @cached_property
     def sample(self) -> dict[str, np.ndarray]:
-        path = self.folder / "sample.npz"
+        return self.arrays("sample.npz")
+
+    def arrays(self, name: str) -> dict[str, np.ndarray]:
+        path = self.folder / name
         try:
-            with path.open("rb") as file, np.load(file) as sample:
-                return dict(sample)
+            with path.open("rb") as file, np.load(file) as arrays:
+                return dict(arrays)
         except DAMAGED_ARRAYS:
-            note(f"note: {path} is missing or damaged, so the samples and t-SNE leave that run out")
+            note(f"note: {path} is missing or damaged, so some figures leave that run out")
             return {}
 
 
 def draw_figures(comparison: Comparison, folder: Path) -> None:
-    """As PNG and PDF files, and in TensorBoard. They are drawn again only when the runs that they show change."""
-    shown = choose_runs(comparison)
-    stamp = folder / f".figures-{digest([(run.title, run.record.name, run.record.finished_at) for run in shown])}"
-    is_up_to_date = stamp.exists() and all((folder / name).exists() for name in stamp.read_text().split())
-    if is_up_to_date or not shown:
-        return
-    for outdated in folder.glob(".figures-*"):
-        outdated.unlink()
+    """As PNG and PDF files, and in TensorBoard. A target's are drawn again only when the runs that they show change."""
     paths = []
-    for name, figure in figures_of(shown):
-        paths += [save_figure(figure, folder / f"{name}.{kind}") for kind in ("png", "pdf")]
-    replace_images(folder, [path for path in paths if path.suffix == ".png"])
-    stamp.write_text(" ".join(path.name for path in paths))
+    stamps = []
+    is_changed = False
+    targets = [*comparison.targets, NO_TARGET]
+    for target in targets:
+        shown = choose_runs(comparison, target)
+        if not shown:
+            continue
+        stamp = folder / f".figures-{digest([(run.title, run.record.name, run.record.finished_at) for run in shown])}"
+        stamps.append(stamp)
+        names = stamp.read_text().split() if stamp.exists() else []
+        if not (stamp.exists() and all((folder / name).exists() for name in names)):
+            is_changed = True
+            is_ambiguous = [slug(other) for other in targets].count(slug(target)) > 1
+            ending = f"{slug(target)}-{digest(target)[:4]}" if is_ambiguous else slug(target)
+            names = []
+            for name, figure in figures_of(shown):
+                names += [save_figure(figure, folder / f"{name}-{ending}.{kind}").name for kind in ("png", "pdf")]
+            stamp.write_text(" ".join(names))
+        paths += [folder / name for name in names if name.endswith(".png")]
+    if is_changed:
+        for outdated in set(folder.glob(".figures-*")) - set(stamps):
+            outdated.unlink()
+        replace_images(folder, paths)
 
 
-def choose_runs(comparison: Comparison) -> list[Shown]:
-    """One target, and for each method the row with the most runs, at its first seed."""
-    present = [record["target"] for record in comparison.records if record.folder]
-    target = max(comparison.targets, key=lambda name: (present.count(name), name in PAPERS_TARGETS), default="")
+def choose_runs(comparison: Comparison, target: str) -> list[Shown]:
+    """For each method, the row with the most runs, at its first seed."""
+    candidates = comparison.untested if target == NO_TARGET else comparison.tested
     shown = []
-    for method in dict.fromkeys(series.method for series in comparison.tested):
-        rows = [series for series in comparison.tested if series.method == method]
+    for method in dict.fromkeys(series.method for series in candidates):
+        rows = [series for series in candidates if series.method == method]
         rows.sort(key=lambda series: (-len(series.records), len(series.changed)))
         runs = [
             Shown(series.title, record, record.folder)
@@ -136,8 +152,25 @@ def figures_of(shown: list[Shown]) -> Iterator[tuple[str, Figure]]:
     if halves:
         yield "tsne_disent", tsne_panels(halves)
 
-    if len(shown[0].record["classes"]) <= MAX_CONFUSION_CLASSES:
+    if shown[0].record["target"] != NO_TARGET and len(shown[0].record["classes"]) <= MAX_CONFUSION_CLASSES:
         yield "confusion", confusion_matrices(shown)
+    with_errors = [run for run in shown if (run.folder / "errors.npz").exists()]
+    if with_errors:  # the best on validation is the one that a user would keep
+        run = max(with_errors, key=lambda run: run.record.get("val_acc") or 0)
+        if run.arrays("errors.npz"):
+            yield "errors", most_confident_errors(run)
+
+
+def most_confident_errors(run: Shown) -> Figure:
+    errors = run.arrays("errors.npz")
+    images = errors.pop("images")
+    on_target = f"{run.title}: the most confident errors on the target, {run.record['target']}"
+    on_sources = "The most confident errors on the sources, which are also their likeliest wrong labels"
+    sections = defaultdict(list)
+    for place, image in enumerate(images):
+        row = {column: str(cells[place]) for column, cells in errors.items()}
+        sections[on_target if row["part"] == "test" else on_sources].append((image, row))
+    return error_gallery(sections)
 
 
 def heading(shown: list[Shown]) -> str:

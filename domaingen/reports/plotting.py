@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cache
+from math import ceil
 from pathlib import Path
 
 import matplotlib
@@ -13,6 +14,8 @@ from domaingen.storage import atomic_write
 
 matplotlib.rcParams.update({"text.parse_math": False, "font.family": ["DejaVu Sans"], "font.size": 9})
 matplotlib.rcParams["pdf.fonttype"] = 42  # publishers refuse Type 3 fonts
+
+GALLERY_COLUMNS = 8
 
 
 @cache
@@ -64,4 +67,33 @@ def contact_sheet(cells: Mapping[str, Sequence[np.ndarray | None]], titles: Sequ
     axes.set_yticks(np.arange(len(rows)) * pitch + side / 2, rows)
     axes.tick_params(length=0)
     axes.spines[:].set_visible(False)
+    return figure
+
+
+def error_gallery(sections: Mapping[str, Sequence[tuple[np.ndarray, Mapping[str, str]]]]) -> Figure:
+    """Each section is a heading, and (C, S, S) images with their rows of predictions.csv."""
+    headings = [label(heading, 120) for heading in sections]
+    captions: list[list[str]] = []
+    for images in sections.values():
+        captions.append([])
+        for _, row in images:
+            answer = f"{label(row['answer'], 17)} ({float(row['confidence']):.2f})"
+            name = label(Path(row["path"]).name, 24)
+            captions[-1].append(f"label: {label(row['class'], 19)}\nsaid: {answer}\n{name}")
+    heights = [ceil(len(images) / GALLERY_COLUMNS) for images in sections.values()]
+    figure = Figure((1.65 * GALLERY_COLUMNS, 1.85 * sum(heights) + 0.35 * len(sections)), dpi=120)
+    parts = figure.subfigures(len(sections), squeeze=False, height_ratios=[1.85 * rows + 0.35 for rows in heights])
+    for part, heading, images, texts, rows in zip(
+        parts.flat, headings, sections.values(), captions, heights, strict=True
+    ):
+        part.suptitle(heading, y=1)
+        margin = 1 / (1.85 * rows + 0.35)  # of an inch
+        grid = part.add_gridspec(
+            rows, GALLERY_COLUMNS, left=0, right=1, top=1 - 0.3 * margin, bottom=0.5 * margin, hspace=0.4
+        )
+        for place, (image, _) in enumerate(images):
+            axes = part.add_subplot(grid[place])
+            axes.imshow(np.broadcast_to(image, (3, *image.shape[1:])).transpose(1, 2, 0), interpolation="nearest")
+            axes.text(0.5, -0.03, texts[place], size=7, ha="center", va="top", transform=axes.transAxes)
+            axes.set_axis_off()
     return figure

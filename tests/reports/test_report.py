@@ -161,7 +161,8 @@ def test_users_names_stay_text_in_every_table_and_figure(train, folder, tmp_path
         cells = [cell for row in read_csv(path) for cell in row.values()]
         assert any(cell.startswith("'=") for cell in cells)
         assert not any(cell.startswith("=") for cell in cells)
-    figures = {"samples", "training_curves", "tsne_er", "tsne_disent", "confusion"}
+    names = ("samples", "training_curves", "tsne_er", "tsne_disent", "confusion", "errors")
+    figures = {f"{name}-Ann_s_pen_1_100" for name in names}
     assert {path.stem for path in tables.glob("*.png") if Image.open(path).width > 300} == figures
     assert {path.stem for path in tables.glob("*.pdf")} == figures
     assert set(EventAccumulator(str(tables)).Reload().Tags()["images"]) == {f"figures/{name}" for name in figures}

@@ -93,6 +93,7 @@ def test_a_finished_run_is_reported_and_keeps_no_optimizer_state(train, clean, c
         "spec",
         "precision",
         "weights",
+        "summary",
     }
     assert set(read_checkpoint(run.folder / "last.pt")) == {
         "format_version",

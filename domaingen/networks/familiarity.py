@@ -1,0 +1,94 @@
+"""How unlike the sources an input is, from a small summary of their features that holds no image."""
+
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+COMPONENTS = 32
+FAMILIAR_SHARE = 0.97  # of the sources' validation images
+# The temperature grows as these powers of the distances. Texture counts less, as a CNN learns to ignore much of it.
+CAUTION = (1.5, 0.3)
+MAX_CAUTION = 50.0  # beyond it, rounding would lose the order of the classes
+
+
+class Gaussians(nn.Module):
+    """One for each group of images. They share a covariance: a few principal components, and equal noise elsewhere."""
+
+    means: Tensor  # (groups, width)
+    components: Tensor  # (COMPONENTS, width), of length 1
+    shrinkage: Tensor  # (COMPONENTS,): how much of each to remove, so that its spread is that of the noise
+    typical: Tensor  # the median distance of source images that were not trained on
+
+    def __init__(self, **tensors: Tensor) -> None:
+        super().__init__()
+        for name in ("means", "components", "shrinkage", "typical"):
+            self.register_buffer(name, tensors[name].float(), persistent=False)
+
+    @classmethod
+    def fit(cls, z: Tensor, groups: np.ndarray, z_unseen: Tensor) -> Self:
+        names, labels = np.unique(groups, return_inverse=True)
+        means = torch.stack([z[groups == name].mean(0) for name in names])
+        _, singular_values, directions = torch.linalg.svd(z - means[labels], full_matrices=False)
+        variances = singular_values.square()
+        rank = max(1, min(COMPONENTS, len(z) // 4, z.shape[1] // 2))
+        noise = variances[rank:].sum() / max(1, z.shape[1] - rank) + 1e-6 * variances[0] + 1e-12
+        shrinkage = 1 - (noise / variances[:rank].clamp(min=noise)).sqrt()
+        gaussians = cls(means=means, components=directions[:rank], shrinkage=shrinkage, typical=torch.ones(()))
+        gaussians.typical = gaussians(z_unseen).median().clamp(min=1e-6)
+        return gaussians
+
+    def forward(self, z: Tensor) -> Tensor:
+        """Mahalanobis's distance to the nearest group (Lee et al., 2018), as a multiple of the typical one."""
+        points = self.whitened(z)
+        centres = self.whitened(self.means)
+        squares = points.square().sum(1, keepdim=True) - 2 * points @ centres.T + centres.square().sum(1)
+        return squares.amin(1).clamp(min=0).sqrt() / self.typical
+
+    def whitened(self, z: Tensor) -> Tensor:
+        z = z - self.means.mean(0)
+        return z - (z @ self.components.T * self.shrinkage) @ self.components
+
+
+class SourceSummary(nn.Module):
+    """Gaussians for each of a network's views of an input. A checkpoint keeps them beside the weights, as `summary`."""
+
+    limit: Tensor  # an input that is further away is unfamiliar
+
+    def __init__(self, views: list[dict[str, Tensor]], limit: Tensor) -> None:
+        super().__init__()
+        self.views = nn.ModuleList(Gaussians(**tensors) for tensors in views)
+        self.register_buffer("limit", limit.float(), persistent=False)
+
+    @classmethod
+    def fit(cls, views: list[Tensor], labels: np.ndarray, domains: np.ndarray, unseen: list[Tensor]) -> Self:
+        """`views` are of training images of every class, and `unseen` of other images of the sources."""
+        summary = cls([], torch.ones(()))
+        groups = (labels, labels * (domains.max() + 1) + domains)  # texture differs between the sources too
+        summary.views.extend(map(Gaussians.fit, views, groups, unseen))
+        summary.limit = limit_for(summary(unseen))
+        return summary
+
+    def as_stored(self) -> dict[str, Any]:
+        views = [{name: value.cpu().clone() for name, value in view.named_buffers()} for view in self.views]
+        return {"views": views, "limit": self.limit.cpu()}
+
+    def forward(self, views: list[Tensor]) -> Tensor:
+        """(N, views) distances."""
+        return torch.stack([gaussians(z) for gaussians, z in zip(self.views, views, strict=True)], dim=1)
+
+    def are_unfamiliar(self, distances: Tensor) -> Tensor:
+        return distances.mean(1) > self.limit
+
+
+def limit_for(distances: Tensor) -> Tensor:
+    return 1.001 * distances.mean(1).quantile(FAMILIAR_SHARE, interpolation="higher")  # the margin is for rounding
+
+
+def caution(distances: Tensor) -> Tensor:
+    """(N, 1) factors for the temperature, so that confidence falls where a distance exceeds the typical one."""
+    factor = torch.ones_like(distances[:, :1])
+    for view in range(distances.shape[1]):
+        factor = factor * distances[:, view : view + 1].clamp(min=1) ** CAUTION[view]
+    return factor.clamp(max=MAX_CAUTION)
