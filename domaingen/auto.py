@@ -111,12 +111,12 @@ def winner(preferred: list[Candidate], scores: dict[str, Trial]) -> Candidate | 
 
 
 def pretrained(frozen: str, tuned: str | None, shapes_vary: bool) -> list[Round]:
-    """These carry over to new domains best, and most of all with a head that ignores the camera."""
+    """These carry over to new domains best."""
     fitted = {"backbone": frozen, "frozen": True, "fit_head": True}
-    for_any_camera = Candidate(f"frozen {frozen}", fitted | {"vary_camera": True}, FROZEN_TRIAL)
-    rounds = [[for_any_camera, Candidate(f"frozen {frozen}, one camera", fitted, FROZEN_TRIAL)]]
+    for_any_camera = Candidate(f"frozen {frozen}, any camera", fitted | {"vary_camera": True}, FROZEN_TRIAL)
+    rounds = [[Candidate(f"frozen {frozen}", fitted, FROZEN_TRIAL), for_any_camera]]
     if shapes_vary:
-        rounds.append([Candidate(f"frozen {frozen}, padded", for_any_camera.flags | {"pad": True}, FROZEN_TRIAL)])
+        rounds.append([Candidate(f"frozen {frozen}, padded", fitted | {"pad": True}, FROZEN_TRIAL)])
     if tuned:
         flags = {"backbone": tuned, "frozen": False, "anchored": find_backbone(tuned).text_embeddings is not None}
         unchanged = flags | KEEP_COLOUR | {"pad": shapes_vary}

@@ -8,7 +8,7 @@ from domaingen.data.domains import Dataset
 from domaingen.errors import UserError, held_notes, note
 from domaingen.features import cached_count
 from domaingen.hardware import gflops
-from domaingen.heads import RETAKEN_IMAGES
+from domaingen.heads import RETAKEN_IMAGES, uses_other_cameras
 from domaingen.method import METHODS, Method, find_method
 from domaingen.networks.backbones import find_backbone
 from domaingen.options import NAMED_WEIGHTS, Flags, Options
@@ -61,8 +61,9 @@ class Work:
         sizes = {name: len(dataset.domains[name].sample(options.max_images).classes) for name in domains}
         self.runs[key] = 0.0
         if options.frozen:
+            has_retaken = uses_other_cameras(options)
             for name, size in sizes.items():
-                retaken = min(size, RETAKEN_IMAGES // len(sources)) if options.vary_camera and name in sources else 0
+                retaken = min(size, RETAKEN_IMAGES // len(sources)) if has_retaken and name in sources else 0
                 for is_retaken, wanted in ((False, size), (True, size if options.fold else retaken)):
                     missing = wanted - cached_count(options, dataset, name, is_retaken)
                     place = (backbone.name, dataset.name, name, f"{options.pad} {is_retaken}")

@@ -13,10 +13,13 @@ from domaingen.fast.gpu import fastest_update
 from domaingen.features import FeatureCache
 from domaingen.method import Method
 from domaingen.metrics import best_temperature
+from domaingen.networks.backbones import find_backbone
 from domaingen.networks.network import Network
+from domaingen.options import Options
 
 PULL = 5e-5  # the L2 penalty toward the starting weights, for features of length 1
-CONSISTENCY = 2.0  # the penalty on how much the logits change with the camera
+CONSISTENCY = 0.15  # under --vary-camera, the penalty on how much the logits change with the camera
+NAMES_CONSISTENCY = 1000.0  # the same for the class names' embeddings, against their distance from where they were
 MAX_IMAGES = 20_000
 RETAKEN_IMAGES = 240  # in all, which is enough to show the directions in which a camera moves the features
 LOGIT_OFFSET = 8.0  # it lets the logits that matter pass a ReLU
@@ -45,17 +48,30 @@ def fit_head(method: Method, sources: SourceData, as_features: FeatureCache) -> 
     splits = [split.sample(MAX_IMAGES // method.k) for split in sources.train]
     labels = labels_of(splits)
     z = head_input(network, list(map(as_features, splits)))
+    start = class_name_weights(method, z, labels)
     changes = None
-    if options.vary_camera:
+    if uses_other_cameras(options):
         chosen = [by_hash(split, max(1, RETAKEN_IMAGES // method.k)) for split in splits]
         before = head_input(network, list(map(as_features, chosen)))
         after = head_input(network, [as_features(retaken(split)) for split in chosen])
-        changes = after - before
-    start = class_name_weights(method, z, labels)
+        start = blind_to(start, (after - before) / z.norm(dim=1).mean())
+        if options.vary_camera:
+            changes = after - before
     weight, bias = logistic_regression(
         z, labels, start, torch.zeros(len(start)), changes, options.balance, options.label_smoothing
     )
     set_logits(network, weight, bias)
+
+
+def uses_other_cameras(options: Options) -> bool:
+    """A class's name never means a camera, though its images may. So the names always learn to ignore one."""
+    return options.fit_head and (options.vary_camera or find_backbone(options.backbone).text_embeddings is not None)
+
+
+def blind_to(weight: Tensor, changes: Tensor) -> Tensor:
+    """The weights nearest to these whose logits hardly follow the (N, width) changes. It is ridge regression."""
+    ridge = torch.eye(len(changes)) * len(changes) / NAMES_CONSISTENCY
+    return weight - weight @ changes.T @ torch.linalg.solve(changes @ changes.T + ridge, changes)
 
 
 def by_hash(split: Split, count: int) -> Split:

@@ -21,7 +21,7 @@ AUGMENTATIONS = ("augment", "shift_scale", "random_conv", "amplitude_mix")
 STRONG = Options(lr=1e-3, batch_size=16, average=0.5, label_smoothing=0.1, a1=0.1, a2=0.005, a3=0.01, augment=True)
 ON_FEATURES = replace(STRONG, weights="pretrained", steps=1000, augment=False, feature_dropout=0.5)
 ANCHORED = replace(ON_FEATURES, lr=5e-5, steps=500)
-FITTED = replace(ON_FEATURES, lr=1e-5, steps=50, feature_dropout=0.0)  # more would undo the fit's penalties
+FITTED = replace(ON_FEATURES, lr=1e-5, steps=50, feature_dropout=0.0, label_smoothing=0.05)  # more would undo the fit
 FROM_SCRATCH = replace(STRONG, lr=2e-3, steps=2500, shift_scale=0.07, random_conv=0.6, amplitude_mix=0.25)
 FINE_TUNED = replace(STRONG, weights="pretrained", epochs=10, head_steps=500, freeze_bn=True, random_conv=0.3)
 STRONG_PRESETS: Presets = (

@@ -29,7 +29,7 @@ from datasets import open_dataset
 from domaingen.data.camera import retake
 from domaingen.data.tasks import load_task
 from domaingen.errors import UserError
-from domaingen.heads import logistic_regression
+from domaingen.heads import blind_to, logistic_regression
 from domaingen.options import Options
 from domaingen.reports.comparison import compare
 from domaingen.reports.records import read_records
@@ -281,8 +281,14 @@ def test_the_fit_is_logistic_regression_and_ignores_what_the_camera_changes():
     start = (torch.zeros(3, 6), torch.zeros(3))
     weight, _ = logistic_regression(z, labels, *start, pull=0.01)
     np.testing.assert_allclose(weight, LogisticRegression(C=1 / 6, tol=1e-8).fit(z, labels).coef_, atol=0.01)
-    steady, _ = logistic_regression(z, labels, *start, changes=torch.eye(6)[3:], pull=0.01)
+    steady, _ = logistic_regression(z, labels, *start, changes=4 * torch.eye(6)[3:], pull=0.01)
     assert steady[:, 3:].norm() < 0.2 * steady[:, :3].norm()
+
+
+def test_the_class_names_lose_the_cameras_directions_and_keep_the_rest():
+    names = torch.randn(3, 6, generator=torch.Generator().manual_seed(0))
+    blind = blind_to(names, torch.eye(6)[4:])
+    torch.testing.assert_close(blind, names * torch.tensor([1, 1, 1, 1, 0, 0]), atol=0.01, rtol=0)
 
 
 @given(st.integers(0, 99), st.sampled_from([1, 3]), st.integers(4, 70))
