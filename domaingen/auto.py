@@ -52,7 +52,6 @@ def choose_candidate(flags: Flags, dataset: Dataset, run_many: RunMany, on_gpu: 
 
     scores: dict[str, Trial] = {}  # of the candidates that have had every fold
     dropped: dict[str, Trial] = {}  # and of those that could not win after the first
-    contenders: Round = []
     for candidates in plan.in_turn:
         leader = winner(plan.preferred, scores)
         if leader:
@@ -60,13 +59,13 @@ def choose_candidate(flags: Flags, dataset: Dataset, run_many: RunMany, on_gpu: 
             if leading.score >= GOOD_ENOUGH:
                 break
             has_found_the_cue = leading.score > chance + (100 - chance) / 4
-            small_cnns_keep_up = leader in plan.small or any(candidate in plan.small for candidate in contenders)
+            small_cnns_keep_up = any(scores[it.name].score >= leading.score for it in plan.small if it.name in scores)
             if candidates[0].is_variant and has_found_the_cue and not small_cnns_keep_up:
                 continue
             to_beat, *first_fold = trials.run([plan.trial_flags(it) for it in (leader, *candidates)], folds[:1])
             for candidate, trial in zip(candidates, first_fold, strict=True):
                 is_preferred = plan.preferred.index(candidate) < plan.preferred.index(leader)
-                could_win = trial.score > to_beat.score + leading.standard_error
+                could_win = trial.score > to_beat.score + NOISE * leading.standard_error
                 if trial.error or not (is_preferred or could_win):
                     dropped[candidate.name] = trial._replace(scored_on=f"the first fold, against {to_beat.score:.1f}%")
         contenders = [candidate for candidate in candidates if candidate.name not in dropped]
