@@ -3,7 +3,8 @@
 python datasets.py check DATASET    counts, class gaps, unreadable files, leaks, a contact sheet
 python datasets.py download NAME    fetch a benchmark into --data-dir
 
-Benchmarks: demo, digits_dg, rotated_mnist, rotated_cifar10, pacs, vlcs, vlcs_decaf
+Benchmarks: demo, digits_dg, rotated_mnist, rotated_cifar10, pacs, vlcs, vlcs_decaf, office_home, terra_incognita,
+domain_net
 """
 
 from domaingen.cli import add_options, command_parser
@@ -20,6 +21,7 @@ if __name__ == "__main__":  # ahead of the slow imports, so that --help answers 
 
 import hashlib
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -120,6 +122,9 @@ VLCS = Benchmark(
     tests_on_val=True,
     has_cut_jpegs=True,
 )
+# DomainBed has three more sets. It assembles two of them itself, and reads cut-off JPEGs as far as they go.
+from_domainbed = partial(Benchmark, read=image_folder, traits=("photos",), backbone="resnet50", has_cut_jpegs=True)
+DOMAINBED_SCRIPT = "the script domainbed/scripts/download.py of github.com/facebookresearch/DomainBed"
 
 BENCHMARKS = {
     benchmark.name: benchmark
@@ -172,6 +177,31 @@ BENCHMARKS = {
             traits=("features",),
             backbone="mlp",
             download=Download(("vlcs_decaf",), "{VOC2007,LabelMe,Caltech101,SUN09}.mat"),
+        ),
+        from_domainbed(
+            "office_home",
+            domains=("art", "clipart", "product", "real_world"),
+            aliases={"real world": "real_world", "realworld": "real_world"},
+            download=Download(
+                ("office_home", "OfficeHomeDataset_10072016"),
+                "{Art,Clipart,Product,Real World}/{class}/images",
+                drive("1uY0pj7oFsjMxRwaD3Sxy0jgel0fsYXLC"),
+            ),
+        ),
+        from_domainbed(
+            "terra_incognita",
+            domains=("location_100", "location_38", "location_43", "location_46"),
+            aliases={f"l{number}": f"location_{number}" for number in (100, 38, 43, 46)},
+            download=Download(("terra_incognita",), "location_{38,43,46,100}/{class}/images", made_by=DOMAINBED_SCRIPT),
+        ),
+        from_domainbed(
+            "domain_net",
+            domains=("clipart", "infograph", "painting", "quickdraw", "real", "sketch"),
+            download=Download(
+                ("domain_net",),
+                "{clipart,infograph,painting,quickdraw,real,sketch}/{class}/images",
+                made_by=DOMAINBED_SCRIPT,
+            ),
         ),
     )
 }

@@ -25,6 +25,8 @@ from collections.abc import Collection, Sequence
 
 import train_baselines as train_baselines  # tables need every method's name and baselines
 from domaingen.errors import UserError, clear_errors
+from domaingen.options import DOMAINBED
+from domaingen.reports.across import across_datasets
 from domaingen.reports.comparison import Comparison, compare
 from domaingen.reports.records import read_records, write_records
 from domaingen.reports.tables import Table, as_latex, as_markdown, as_text, markdown_text
@@ -65,10 +67,14 @@ def report(places: Sequence[Path], out: Path, figures: bool = True, show: Collec
     with exclusive(out):
         records = read_records([kept, *places] if kept.exists() else places)
         write_records(kept, records)
-        for comparison in compare(records):
-            if show is None or any(record.name in show for record in comparison.records):
-                folder = out / f"{slug(comparison.dataset)}-{comparison.data_hash[:6]}"
-                texts.append(report_on(comparison, folder, figures))
+        comparisons = compare(records)
+        shown = [it for it in comparisons if show is None or any(record.name in show for record in it.records)]
+        for comparison in shown:
+            folder = out / f"{slug(comparison.dataset)}-{comparison.data_hash[:6]}"
+            texts.append(report_on(comparison, folder, figures))
+        across = across_datasets(comparisons)
+        if across and across_datasets(shown):
+            texts.append(write_tables([across], out / DOMAINBED))
     return "\n\n".join([*texts, f"{len(records)} run(s) in {kept}, with the tables beside it"])
 
 

@@ -16,6 +16,7 @@ if __name__ == "__main__":  # ahead of the slow imports, so that --help answers 
 import argparse
 import shlex
 import sys
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -47,6 +48,7 @@ def sweep(arguments: argparse.Namespace, flags: Flags) -> None:
     else:
         names = names or default_suites(flags, has_gpus(arguments, flags))
         suites = [look_up(name) for name in names if name != FIGURE_1]
+    suites = [part for suite in suites for part in by_dataset(suite, arguments, flags)]
     by_command = {command_line(run): run for suite in suites for run in list_runs(suite, arguments, flags)}
     if suites and not by_command:
         raise UserError("these suites have no runs with those --sources")
@@ -132,7 +134,7 @@ def default_suites(flags: Flags, on_gpu: bool) -> list[str]:
     note("plan:")
     for name, suite in SUITES.items():
         line = f"  {name:22}{suite.about}"
-        if is_missing(suite.dataset, flags.get("data_dir", Options.data_dir)):
+        if not present_datasets(suite, flags):
             note(f"{line}. Left out (no data): bash run_all.sh {name}")
         elif suite.needs_gpu and not on_gpu:
             note(f"{line}. Left out (no GPU): bash run_all.sh {name}")
@@ -149,6 +151,24 @@ def look_up(name: str) -> Suite:
     if name in BENCHMARKS or Path(name).exists():
         return folder_suite(name)
     raise UserError(f"'{name}' is neither a folder nor a suite. Choose from: {', '.join([*SUITES, FIGURE_1])}")
+
+
+def present_datasets(suite: Suite, flags: Flags) -> list[str]:
+    data_dir = flags.get("data_dir", Options.data_dir)
+    return [name for name in (suite.dataset, *suite.more_datasets) if not is_missing(name, data_dir)]
+
+
+def by_dataset(suite: Suite, arguments: argparse.Namespace, flags: Flags) -> list[Suite]:
+    """A suite for each of its datasets that is present. If none is, the first is downloaded, as for any suite."""
+    if not suite.more_datasets or "dataset" in flags:
+        return [suite]
+    names = present_datasets(suite, flags) or [suite.dataset]
+    absent = [name for name in (suite.dataset, *suite.more_datasets) if name not in names]
+    if absent:
+        note(f"note: leaving out {', '.join(absent)}, which --data-dir lacks. See: python datasets.py download NAME")
+    if len(names) > 1 and (arguments.targets or "sources" in flags):
+        raise UserError(f"--targets and --sources name one dataset's domains: add --dataset, from {', '.join(names)}")
+    return [replace(suite, dataset=name) for name in names]
 
 
 def list_runs(suite: Suite, arguments: argparse.Namespace, flags: Flags) -> list[Flags]:

@@ -2,7 +2,7 @@
 
 Entropy Regularization's:    deepall, basic_adv
 DisEnt's:                    mlp, dann, svm, rf, adaboost
-Others, built on deepall:    coral, cdann, groupdro, mixup
+Others, built on deepall:    coral, cdann, groupdro, mixup, irm, vrex, mixstyle
 
 python train_baselines.py --dataset digits_dg --target svhn --method svm
 """
@@ -23,18 +23,22 @@ from torch.nn.functional import cross_entropy
 
 from domaingen.classical import Candidate, Classical, Training
 from domaingen.data.batches import Sources
+from domaingen.data.domains import Benchmark, Dataset
+from domaingen.errors import UserError
 from domaingen.method import accuracy, reverse_gradient
 from domaingen.networks.network import Problem
-from domaingen.options import Flags, Options, Range
+from domaingen.options import DOMAINBED, Flags, Options, Range, Space
 from domaingen.options import Setting as Setting  # for a method's own settings: see CONTRIBUTING.md
 from domaingen.runs import Run
 from experiment import run_command, run_trainer
 from train_disent import VanillaMLP
-from train_er import DeepAll
+from train_er import AROUND_THE_PRESET, DeepAll
 
 # DeepAll, Basic-Adv and the MLP stand in train_er.py and train_disent.py, whose methods build on them.
 
 MAX_COVARIANCE_WIDTH = 2048
+MIXSTYLE_PROBABILITY = 0.5  # for each stage and batch
+RESNETS = ("resnet18", "resnet50")
 
 
 class DANN(VanillaMLP):
@@ -70,7 +74,7 @@ class WithStrength(DeepAll):
     """DeepAll and one more idea, which compares the sources. --strength says how much of it there is."""
 
     uses = (*DeepAll.uses, "strength")
-    ranges = DeepAll.ranges | {"strength": Range(0.1, 10, relative=True)}
+    ranges = DeepAll.ranges | {"strength": AROUND_THE_PRESET}
     strength: ClassVar[float]  # the default
 
     @classmethod
@@ -119,6 +123,12 @@ class CDANN(WithStrength):
 
     name = "cdann"
     strength = 0.1
+    domainbed_ranges: ClassVar[Space] = {"strength": Range(0.01, 100)}
+
+    @classmethod
+    def adapt(cls, preset: Options, traits: set[str], flags: Flags) -> Options:
+        preset = super().adapt(preset, traits, flags)
+        return replace(preset, strength=1.0) if preset.recipe == DOMAINBED else preset
 
     def __init__(self, options: Options, problem: Problem) -> None:
         super().__init__(options, problem)
@@ -161,6 +171,7 @@ class Mixup(WithStrength):
 
     name = "mixup"
     strength = 0.2  # the share of a blend is drawn from Beta(strength, strength)
+    domainbed_ranges: ClassVar[Space] = {"strength": Range(0.1, 10)}
     quantiles: Tensor
 
     def __init__(self, options: Options, problem: Problem) -> None:
@@ -187,6 +198,104 @@ class Mixup(WithStrength):
         sources_ahead = torch.randint(1, self.k, (count,), device=device)
         partner = (torch.arange(count, device=device) + sources_ahead * (count // self.k)) % count
         return self.quantiles[torch.randint(len(self.quantiles), (count,), device=device)], partner
+
+
+class WithPenalty(WithStrength):
+    """The mean of the sources' risks, and a penalty whose weight is 1 at first and then jumps to --strength."""
+
+    uses = (*WithStrength.uses, "anneal_steps")
+    ranges = DeepAll.ranges | {"strength": Range(0.1, 1e5), "anneal_steps": Range(1, 1e4)}
+
+    def penalty(self, logits: Tensor, y: Tensor) -> Tensor:
+        """From (K, B, classes) logits and (K, B) labels."""
+        raise NotImplementedError
+
+    def step(self, sources: Sources) -> None:
+        x, y, _ = self.draw(sources)
+        logits = self.network(x)
+        penalty = self.log(f"loss_{self.name}", self.penalty(logits.unflatten(0, (self.k, -1)), y.view(self.k, -1)))
+        weight = 1.0 if self.steps_done < self.options.anneal_steps else self.options.strength
+        if self.steps_done == self.options.anneal_steps and self.options.optimizer == "adam":
+            self.optimizers["main"].state.clear()  # its moments are of gradients that were far smaller
+        self.descend(self.class_loss(logits, y) + weight * penalty)
+
+
+class IRM(WithPenalty):
+    """No source should gain from scaling the logits (Arjovsky et al., 2019, IRMv1)."""
+
+    name = "irm"
+    strength = 100.0
+
+    @classmethod
+    def refuse(cls, dataset: Dataset, options: Options) -> None:
+        super().refuse(dataset, options)
+        if options.batch_size < 2:
+            raise UserError("irm compares two halves of each source's batch, so it needs a --batch-size of 2 or more")
+
+    def penalty(self, logits: Tensor, y: Tensor) -> Tensor:
+        # The slope of each image's cross-entropy in a factor on its logits, where that factor is 1.
+        slopes = (logits.softmax(2) * logits).sum(2) - logits.gather(2, y[:, :, None])[:, :, 0]
+        # The product of two halves' slopes estimates the squared slope without bias.
+        return (slopes[:, ::2].mean(1) * slopes[:, 1::2].mean(1)).mean()
+
+
+class VREx(WithPenalty):
+    """The sources' risks should be equal, so their variance is the penalty (Krueger et al., 2021)."""
+
+    name = "vrex"
+    title = "V-REx"
+    strength = 10.0
+
+    def penalty(self, logits: Tensor, y: Tensor) -> Tensor:
+        risks = cross_entropy(logits.mT, y, reduction="none").mean(1)
+        return risks.var(correction=0)
+
+
+class MixStyle(WithStrength):
+    """After a ResNet's first three stages, each image takes part of another's style (Zhou et al., 2021)."""
+
+    name = "mixstyle"
+    strength = 0.1  # the share of a blend is drawn from Beta(strength, strength)
+    recipe_for_own_images = "paper"
+
+    @classmethod
+    def papers_backbone(cls, benchmark: Benchmark, images_are_small: bool) -> str:
+        return benchmark.backbone if benchmark.backbone in RESNETS else "resnet18"
+
+    @classmethod
+    def compares_domains(cls, options: Options) -> bool:
+        return False
+
+    @classmethod
+    def refuse(cls, dataset: Dataset, options: Options) -> None:
+        if options.backbone not in RESNETS or options.frozen or options.recipe == "auto":
+            raise UserError(
+                "mixstyle works inside a ResNet that trains: give --backbone resnet18 or resnet50, "
+                "without --frozen or --recipe auto"
+            )
+
+    def __init__(self, options: Options, problem: Problem) -> None:
+        super().__init__(options, problem)
+        for stage in ("layer1", "layer2", "layer3"):  # a hook is no layer, so the checkpoint is a plain ResNet
+            self.network.backbone.get_submodule(stage).register_forward_hook(
+                partial(maybe_mix_styles, options.strength)
+            )
+
+
+def maybe_mix_styles(alpha: float, stage: nn.Module, _: object, x: Tensor) -> Tensor:
+    if not (stage.training and alpha) or torch.rand(()) >= MIXSTYLE_PROBABILITY:
+        return x
+    share = torch.distributions.Beta(alpha, alpha).sample((len(x), 1, 1, 1))
+    return mix_styles(x, share.to(x.device), torch.randperm(len(x)).to(x.device))
+
+
+def mix_styles(x: Tensor, share: Tensor, partner: Tensor) -> Tensor:
+    """A style is the mean and the deviation of each channel of (N, C, H, W) maps. No gradient flows through it."""
+    variance, mean = torch.var_mean(x.detach().to(share), (2, 3), correction=min(1, x[0, 0].numel() - 1), keepdim=True)
+    deviation = (variance + 1e-6).sqrt()
+    mixed_mean = torch.lerp(mean[partner], mean, share)
+    mixed_deviation = torch.lerp(deviation[partner], deviation, share)
+    return torch.addcmul(mixed_mean, x - mean, mixed_deviation / deviation).to(x.dtype)
 
 
 class SVM(Classical):

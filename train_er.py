@@ -20,7 +20,7 @@ from domaingen.data.domains import Benchmark, Dataset
 from domaingen.errors import UserError
 from domaingen.method import Groups, Method, Presets, accuracy, group, reverse_gradient, scale_gradient
 from domaingen.networks.network import Network, Problem
-from domaingen.options import Flags, Options, Range
+from domaingen.options import DOMAINBED, Flags, Options, Range, Space
 from domaingen.runs import Run
 from experiment import run_command, run_trainer
 from models import ADAPTER_WIDTH, ARCHITECTURES, PLAIN, WITH_HIDDEN_LAYER, Architecture, classifier_for
@@ -34,6 +34,7 @@ from models import ADAPTER_WIDTH, ARCHITECTURES, PLAIN, WITH_HIDDEN_LAYER, Archi
 # As in the released code, a1, a2 and a3 scale only the gradient that reaches F, and sums over domains are means.
 
 MAX_SOURCES = 50  # every T_i sees every other domain, so memory grows as K squared
+AROUND_THE_PRESET = Range(0.1, 10, relative=True)
 
 SGD = Options(optimizer="sgd", weight_decay=5e-4, batch_size=64, weights="pretrained", augment=True)
 SMALL = Options(lr=1e-3, steps=2000, decay_at=(0.8,), a1=0.1, a2=0.005, a3=0.01)  # not in the paper
@@ -63,7 +64,9 @@ class DeepAll(Method):
 
     @classmethod
     def adapt(cls, preset: Options, traits: set[str], flags: Flags) -> Options:
-        if "rotated" in traits:  # the paper has no validation set there, and keeps the last step
+        if (
+            "rotated" in traits and preset.recipe != DOMAINBED
+        ):  # the paper has no validation set there, and keeps the last step
             return replace(preset, val_fraction=0.0)
         return preset
 
@@ -72,7 +75,8 @@ class DeepAll(Method):
         if options.anchored or options.fit_head:  # F must stay in the space of the class names' embeddings
             self.heads = PLAIN
             return classifier_for(options, problem, adapter=ADAPTER_WIDTH)
-        self.heads = WITH_HIDDEN_LAYER if options.frozen else ARCHITECTURES.get(options.backbone, WITH_HIDDEN_LAYER)
+        usual = PLAIN if options.recipe == DOMAINBED else WITH_HIDDEN_LAYER
+        self.heads = WITH_HIDDEN_LAYER if options.frozen else ARCHITECTURES.get(options.backbone, usual)
         return classifier_for(options, problem, neck=self.heads.neck, head=self.heads.task)
 
     def step(self, sources: Sources) -> None:
@@ -87,6 +91,7 @@ class BasicAdv(DeepAll):
     title = "Basic-Adv"
     uses = (*DeepAll.uses, "a1")
     ranges = DeepAll.ranges | {"a1": Range(0.01, 1)}
+    domainbed_ranges: ClassVar[Space] = {"a1": AROUND_THE_PRESET}
 
     @classmethod
     def compares_domains(cls, options: Options) -> bool:
@@ -114,6 +119,7 @@ class EntropyRegularization(BasicAdv):
     title = "ER"
     uses = (*BasicAdv.uses, "a2", "a3", "aux_lr_ratio", "class_weights", "schedule")
     ranges = BasicAdv.ranges | {"a2": Range(0.001, 0.1), "a3": Range(0.005, 0.5)}
+    domainbed_ranges = BasicAdv.domainbed_ranges | {"a2": AROUND_THE_PRESET, "a3": AROUND_THE_PRESET}
 
     @classmethod
     def refuse(cls, dataset: Dataset, options: Options) -> None:

@@ -20,7 +20,20 @@ from domaingen.options import Options
 from domaingen.storage import read_table, write_csv
 
 Row = dict[str, Any]
-JOBS = ("resnet18", "resnet50", "cnn", "disent", "svm", "adaboost", "predict", "vit", "check", "sweep", "choosing")
+JOBS = (
+    "resnet18",
+    "resnet50",
+    "erm",
+    "cnn",
+    "disent",
+    "svm",
+    "adaboost",
+    "predict",
+    "vit",
+    "check",
+    "sweep",
+    "choosing",
+)
 COLUMNS = ("seconds", "released", "plain", "times_released", "times_plain", "gb")
 PACS_SOURCES = ("--dataset", "pacs", "--target", "none", "--sources", "art_painting", "cartoon", "sketch")
 DEEPALL = ("train_baselines.py", "--method", "deepall")
@@ -94,6 +107,14 @@ class Bench:
         row = {"job": f"ER step, {backbone}", "seconds": seconds_per_step(run), "gb": run.peak_gb}
         row |= released("er-resnet", self.pacs, "--backbone", backbone, "--repeats", 100 if self.on_gpu else 1)
         yield row | plain("er_resnet", self.pacs, backbone)
+
+    def erm(self) -> Iterator[Row]:
+        length = ("--steps", 300) if self.on_gpu else ("--steps", 4, "--max-images", 100)
+        baseline = released("erm", self.pacs)
+        for precision in ("auto", "fp32"):
+            run = self.train(*DEEPALL, *PACS_SOURCES, "--recipe", "domainbed", "--precision", precision, *length)
+            job = f"DomainBed's ERM step, {run.read('result.json')['config']['precision']}"
+            yield {"job": job, "seconds": seconds_per_step(run), "gb": run.peak_gb} | baseline
 
     def cnn(self) -> Iterator[Row]:
         flags = ("--dataset", "rotated_mnist", "--target", 0, "--backbone", "cnn")

@@ -24,7 +24,7 @@ from domaingen.networks.network import Network
 from domaingen.networks.saving import Checkpoint, Weights, checkpoint_of, is_sound, read_if_sound, write_checkpoint
 from domaingen.storage import write_csv
 
-LOG_EVERY = 100  # steps, within an epoch that is longer
+LOG_EVERY = 100  # steps, between validations that are further apart
 MAX_BATCH_NORM_BATCHES = 50
 
 
@@ -65,17 +65,17 @@ class Trainer:
             clock.after_step()
 
             is_last = progress.step == self.total_steps
-            within_epoch = progress.step % self.epoch_steps
-            if is_last or within_epoch % LOG_EVERY == 0:
+            since_validation = progress.step % (self.options.val_every or self.epoch_steps)
+            if is_last or since_validation % LOG_EVERY == 0:
                 with clock.pause("validation"):
-                    row = self.record(lr, epoch_ends=is_last or within_epoch == 0)
+                    row = self.record(lr, validates=is_last or since_validation == 0)
                     log_scalars(writer, row, progress.step)
                     bar.set_postfix({name: row[name] for name in ("loss_cls", "val_acc") if name in row}, refresh=False)
             if is_last or clock.save_is_due():
                 with clock.saving():
                     self.save(writer)
 
-    def record(self, lr: float, epoch_ends: bool) -> dict[str, Any]:
+    def record(self, lr: float, validates: bool) -> dict[str, Any]:
         """Adds a row to metrics.csv, and keeps the weights if they are the best so far."""
         progress = self.progress
         row = {"step": progress.step, "epoch": round(progress.step / self.epoch_steps, 3), "lr": lr}
@@ -87,7 +87,7 @@ class Trainer:
 
         # Averaged weights are not selected on validation, and nobody reads a trial's curves.
         only_at_the_end = self.is_trial and self.average.steps > 0
-        if len(self.val) and epoch_ends and (is_last or not only_at_the_end):
+        if len(self.val) and validates and (is_last or not only_at_the_end):
             row |= self.validate()
 
         is_best = "val_acc" in row and is_better(row, progress.selected, self.options.balance)
@@ -103,7 +103,8 @@ class Trainer:
         losses = cross_entropy(logits, torch.from_numpy(self.val.labels), reduction="none").nan_to_num()
         weights = equal_class_weights(self.val.labels) if self.options.balance else None
         loss = np.average(losses.numpy(), weights=weights)
-        return {"val_loss": float(f"{loss:.6g}"), **validation_scores(logits.argmax(1).numpy(), list(self.val.splits))}
+        scores = validation_scores(logits.argmax(1).numpy(), list(self.val.splits), self.options.val_by_source)
+        return {"val_loss": float(f"{loss:.6g}"), **scores}
 
     def select(self, row: dict[str, Any]) -> None:
         self.best_weights = {name: value.clone() for name, value in self.network.state_dict().items()}

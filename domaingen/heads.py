@@ -84,7 +84,7 @@ def head_input(network: Network, features: list[Split]) -> Tensor:
     """What the first of the linear layers above the backbone is given."""
     pool = Pool(features, torch.device("cpu"))
     z = torch.from_numpy(pool.gather(np.arange(len(pool))))
-    return network.features(z.to(network.scale.device)).cpu() if network.spec.adapter else z
+    return network.neck(z.to(network.scale.device)).cpu() if network.spec.adapter else z
 
 
 def class_name_weights(method: Method, z: Tensor, labels: np.ndarray) -> Tensor:

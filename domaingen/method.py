@@ -13,7 +13,7 @@ from domaingen.data.domains import Benchmark, Dataset
 from domaingen.data.splits import SourceData
 from domaingen.errors import UserError
 from domaingen.networks.network import Network, Problem
-from domaingen.options import ABOUT, ANY, NEURAL, Flags, Options, Range, Setting, refuse_taken_names
+from domaingen.options import ABOUT, ANY, NEURAL, Flags, Options, Range, Setting, Space, refuse_taken_names
 
 WARMUP_LOSS_SCALE = 0.01
 
@@ -119,7 +119,8 @@ class Method(Algorithm, nn.Module):
     pooled: ClassVar[bool] = False  # whether `batch_size` counts all sources together or each one
     starts_from: ClassVar[str] = ""  # a method whose finished run gives this one its encoder
     # --search draws from `ranges`. A paper that searched a grid gives its `stages`, each of which keeps its best point.
-    ranges: ClassVar[dict[str, Range]] = {"lr": Range(0.3, 3, relative=True), "weight_decay": Range(1e-6, 1e-2)}
+    ranges: ClassVar[Space] = {"lr": Range(0.3, 3, relative=True), "weight_decay": Range(1e-6, 1e-2)}
+    domainbed_ranges: ClassVar[Space] = {}  # what --recipe domainbed draws instead, of the method's own settings
     stages: ClassVar[Sequence[list[Flags]]] = ()
 
     def __init__(self, options: Options, problem: Problem) -> None:
@@ -130,6 +131,7 @@ class Method(Algorithm, nn.Module):
         self.network = self.build_network(problem)
         self.network.precision = options.precision
         self.network.freeze_bn = options.freeze_bn
+        self.network.dropout = options.feature_dropout
         self.log = Log()
         self.optimizers: dict[str, Optimizer] = {}
         self.decay_at = options.decay_at

@@ -1,6 +1,7 @@
 """Predictions to scores, in percent, and the temperature that makes confidence match accuracy."""
 
 from collections.abc import Sequence
+from statistics import mean
 from typing import Any
 
 import numpy as np
@@ -51,15 +52,14 @@ def could_be_guessing(predicted: np.ndarray, labels: np.ndarray) -> bool:
     return bool(achieved <= np.mean(shuffled) + 2.33 * np.std(shuffled))
 
 
-def validation_scores(predicted: np.ndarray, splits: list[Split]) -> Scores:
-    """On the pooled sources and on each one."""
+def validation_scores(predicted: np.ndarray, splits: list[Split], by_source: bool = False) -> Scores:
+    """On the pooled sources and on each one. With `by_source`, a small source counts as much as a large one."""
     labels = np.concatenate([split.labels for split in splits])
-    scores = {"val_acc": percent_correct(predicted, labels), "val_balanced_acc": balanced_accuracy(predicted, labels)}
     parts = np.split(predicted, np.cumsum([len(split) for split in splits])[:-1])
     pairs = zip(splits, parts, strict=True)
-    return scores | {
-        f"val_acc_{split.domain}": percent_correct(part, split.labels) for split, part in pairs if len(split)
-    }
+    each = {f"val_acc_{split.domain}": percent_correct(part, split.labels) for split, part in pairs if len(split)}
+    overall = round(mean(each.values()), 4) if by_source else percent_correct(predicted, labels)
+    return {"val_acc": overall, "val_balanced_acc": balanced_accuracy(predicted, labels)} | each
 
 
 def deciding_score(row: Scores, balance: bool) -> float:

@@ -10,7 +10,8 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from domaingen.errors import UserError
 
-RECIPES = ("paper", "strong", "auto")
+DOMAINBED = "domainbed"
+RECIPES = ("paper", "strong", "auto", DOMAINBED)
 PRECISIONS = ("auto", "fp32", "bf16", "fp16", "int8")
 NAMED_WEIGHTS = ("imagenet", "pretrained", "none")
 NO_TARGET = "none"
@@ -107,7 +108,8 @@ class Options:
 
     # The network and its training
     recipe: str = option(
-        "paper", "Take the papers' settings, a modern recipe, or what the sources choose.", NEURAL, choices=RECIPES)
+        "paper", "Take the papers' settings, a modern recipe, what the sources choose, or DomainBed's protocol.",
+        NEURAL, choices=RECIPES)
     backbone: str = option("mlp", "Extract features with this network of models.py or of timm.", NEURAL)
     weights: str = option("none", "Start the backbone from pretrained (or imagenet), none, or a FILE.", NEURAL)
     epochs: int | None = option(None, "Train for this many epochs.", NEURAL, type=COUNT)
@@ -122,14 +124,23 @@ class Options:
     warmup: float = option(
         0.0, "Multiply all losses by 0.01 for this fraction of the run.", (ER, BASELINES), type=FRACTION)
     augment: bool = option(False, "Crop, flip and jitter the colours of each image at random.", NEURAL)
+    crop_area: float = option(0.8, "Crop at least this share of the area in --augment.", NEURAL, type=FRACTION)
+    jitter: float = option(0.4, "Change the colours by up to this much in --augment.", NEURAL, type=FRACTION)
+    greyscale: float = option(0.0, "Turn this share of images grey in --augment.", NEURAL, type=FRACTION)
     freeze_bn: bool = option(False, "Keep BatchNorm's statistics as they start.", NEURAL)
     precision: str = option(
         "auto", "Compute features in this precision. int8 is for --frozen on a CPU.", NEURAL, choices=PRECISIONS)
     deterministic: bool = option(False, "Repeat exactly on a GPU too, more slowly.", NEURAL, hashed=False)
 
+    # DomainBed's protocol
+    resplit: bool = option(
+        False, "Ignore a benchmark's lists, and hold --val-fraction out of every domain, the target too.", NEURAL)
+    val_every: int | None = option(None, "Validate every this many steps, and not every epoch.", NEURAL, type=COUNT)
+    val_by_source: bool = option(False, "Take the mean of the sources' validation accuracies, unweighted.", NEURAL)
+
     # The strong recipe
     frozen: bool = option(False, "Compute the backbone's features once, and train only the layers above it.", NEURAL)
-    feature_dropout: float = option(0.0, "Drop this share of frozen features in each step.", NEURAL, type=FRACTION)
+    feature_dropout: float = option(0.0, "Drop this share of the backbone's output in training.", NEURAL, type=FRACTION)
     anchored: bool = option(False, "Start the head from the text embeddings of the class names.", (ER, BASELINES))
     fit_head: bool = option(False, "First fit the head on the frozen features, by logistic regression.", NEURAL)
     vary_camera: bool = option(False, "Train as if other cameras had taken the images too.", NEURAL)
@@ -162,12 +173,15 @@ class Options:
     # Searches, and the other baselines
     search: bool = option(False, "Choose the method's settings from the sources alone.", NEURAL, hashed=False)
     trials: int | None = option(
-        None, "Try this many settings in --search. The default is 12.", NEURAL, hashed=False, type=COUNT)
+        None, "Try this many settings in --search. The default is 12, or DomainBed's 20.", NEURAL, hashed=False,
+        type=COUNT)
     fold: int = option(
         0, "Validate on this one of five folds of the sources, also as another camera would take it.", NEURAL,
         type=bounded(int, 0, FOLDS + 1))
     grid: bool = option(False, "Search the paper's grid on source validation.", (BASELINES,))
     strength: float = option(0.0, "Weight the method's own term; see docs/methods.md.", (BASELINES,), type=WEIGHT)
+    anneal_steps: int = option(
+        500, "Weight IRM's or V-REx's penalty by 1 for this many steps.", (BASELINES,), type=bounded(int, 0))
 # fmt: on
 
 
@@ -180,6 +194,9 @@ class Range(NamedTuple):
     low: float
     high: float
     relative: bool = False
+
+
+Space = dict[str, Range | list[float]]  # for each setting of a search: its range, or the values to choose from
 
 
 class Setting(Generic[Value]):

@@ -10,7 +10,7 @@ from domaingen.data.tasks import choose_domains
 from domaingen.errors import UserError, note_once
 from domaingen.method import Presets, find_method
 from domaingen.networks.backbones import DINOV2_SMALL, Backbone, find_backbone
-from domaingen.options import Flags, Options, flag, with_flags
+from domaingen.options import DOMAINBED, Flags, Options, flag, with_flags
 
 SMALL_SIDE = 64  # images up to this size get a small network, trained from scratch
 IMAGE_TEXT = "siglip2"
@@ -32,6 +32,29 @@ STRONG_PRESETS: Presets = (
     ({"untrained", "quick"}, replace(FROM_SCRATCH, steps=300)),
     ({"untrained"}, FROM_SCRATCH),
     (set(), FINE_TUNED),
+)
+
+# DomainBed's defaults (Gulrajani and Lopez-Paz, 2021). The alphas are those of ER's Table 6.
+ERM = Options(
+    weights="pretrained",
+    freeze_bn=True,
+    lr=5e-5,
+    steps=5001,
+    augment=True,
+    crop_area=0.7,
+    jitter=0.3,
+    greyscale=0.1,
+    resplit=True,
+    val_every=300,
+    val_by_source=True,
+    a1=0.1,
+    a2=0.001,
+    a3=0.05,
+)
+DOMAINBED_PRESETS: Presets = (
+    ({"frozen"}, replace(ERM, augment=False)),
+    ({"domain_net"}, replace(ERM, val_every=1000)),
+    (set(), ERM),
 )
 
 
@@ -84,6 +107,8 @@ def backbone_of(flags: Flags, benchmark: Benchmark, side: int) -> str:
         return find_method(flags["method"]).papers_backbone(benchmark, side <= SMALL_SIDE)
     if flags.get("anchored"):
         return IMAGE_TEXT
+    if recipe_of(flags, benchmark) == DOMAINBED:
+        return "resnet50"
     if flags.get("fit_head") and "weights" not in flags:
         return TWO_BACKBONES
     if are_small(benchmark, side) and not flags.get("frozen"):
@@ -125,7 +150,7 @@ def on_preset(flags: Flags, benchmark: Benchmark, side: int) -> Options:
     if flags.get("weights") == "pretrained" and backbone.is_pretrained:
         flags = flags | {"weights": backbone.weights}
     traits = traits_of(backbone, benchmark, flags)
-    table = method.presets if recipe == "paper" else STRONG_PRESETS
+    table = {"paper": method.presets, DOMAINBED: DOMAINBED_PRESETS}.get(recipe, STRONG_PRESETS)
     preset = next(options for needed, options in table if needed <= traits)
     preset = replace(
         preset,
@@ -135,7 +160,8 @@ def on_preset(flags: Flags, benchmark: Benchmark, side: int) -> Options:
         augment=preset.augment and backbone.is_pretrained and side > SMALL_SIDE,  # flips would destroy small glyphs
         backbone_lr_ratio=backbone.lr_ratio if preset is FINE_TUNED else 1.0,
         image_size=image_size_of(backbone, benchmark, side),
-        val_fraction=benchmark.val_fraction,
+        val_fraction=preset.val_fraction if preset.resplit else benchmark.val_fraction,
+        resplit=preset.resplit and not benchmark.is_own,  # a user's images keep their guard against leaks
         interpolation=backbone.interpolation,
         balance=benchmark.is_own,
     )
@@ -150,8 +176,12 @@ def on_preset(flags: Flags, benchmark: Benchmark, side: int) -> Options:
 def without_effect(flags: Flags, options: Options, dataset: Dataset) -> dict[str, str]:
     """Options that can change nothing in this run, each with the reason."""
     reasons = {}
-    if "val_fraction" in flags and has_own_validation(dataset, options):
+    if "val_fraction" in flags and not options.resplit and has_own_validation(dataset, options):
         reasons["val_fraction"] = f"{dataset.name} has its own validation sets"
+    if dataset.benchmark.is_own:
+        reasons["resplit"] = "your own images are split with a guard against leaks"
+    if not options.augment:
+        reasons |= dict.fromkeys(("crop_area", "jitter", "greyscale"), "--augment is off")
     if not dataset.has_files:
         reasons |= dict.fromkeys(("interpolation", "pad"), f"{dataset.name} is not read from image files")
     if "features" in dataset.benchmark.traits:
@@ -205,8 +235,8 @@ def refuse_impossible(options: Options, benchmark: Benchmark) -> None:
         raise UserError(f"--frozen computes each image's features once, so it cannot have {unusable}")
     if options.anchored and (not backbone.text_embeddings or options.weights == "none"):
         raise UserError("--anchored needs a pretrained image-text model: add --backbone siglip2")
-    if options.feature_dropout and not (options.frozen or on_features):
-        raise UserError("--feature-dropout is for features that are computed once: add --frozen")
+    if options.recipe == DOMAINBED and "deepall" not in (options.method, *find_method(options.method).baselines()):
+        raise UserError(f"--recipe {DOMAINBED} is for deepall and the methods built on it, not for {options.method}")
     if options.fit_head and not options.frozen:
         raise UserError("--fit-head is for features that are computed once: add --frozen")
     if options.vary_camera and (on_features or (options.frozen and not options.fit_head)):

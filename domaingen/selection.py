@@ -8,12 +8,20 @@ from domaingen.data.domains import Dataset
 from domaingen.data.tasks import load_task
 from domaingen.errors import UserError, held_notes, note_once
 from domaingen.method import Method, find_method
-from domaingen.options import Flags, Options, Range, flag, value_of
+from domaingen.options import DOMAINBED, Flags, Options, Range, Space, flag, value_of
 from domaingen.presets import recipe_of, resolve
 from domaingen.runs import Choice, config_of
 from domaingen.trials import HELD_OUT, RunMany, Trial, Trials, as_rows, best_of
 
 DEFAULT_TRIALS = 12
+DOMAINBED_TRIALS = 20
+DOMAINBED_RANGES: Space = {
+    "lr": Range(1e-5, 10**-3.5),
+    "weight_decay": Range(1e-6, 1e-2),
+    "batch_size": Range(8, 45),
+    "feature_dropout": [0.0, 0.1, 0.5],
+}
+DOMAIN_NET_RANGES = DOMAINBED_RANGES | {"batch_size": Range(8, 32)}
 
 
 def needs_trials(flags: Flags, dataset: Dataset) -> bool:
@@ -63,16 +71,21 @@ def search(trials: Trials) -> tuple[list[Trial], Trial]:
     if method.stages and not preset.trials:
         return search_by_stages(method, trials)
 
-    ranges = method.ranges | {name: own.search for name, own in method.own_settings().items() if own.search}
+    is_domainbed = preset.recipe == DOMAINBED
+    shared = Method.ranges
+    own = method.ranges | {name: setting.search for name, setting in method.own_settings().items() if setting.search}
+    if is_domainbed:
+        shared = DOMAIN_NET_RANGES if trials.dataset.name == "domain_net" else DOMAINBED_RANGES
+        own |= shared | method.domainbed_ranges
     free = {}
-    for name, span in ranges.items():
-        is_switched_off = not value_of(preset, name) and name not in Method.ranges
+    for name, span in own.items():
+        is_switched_off = not value_of(preset, name) and name not in shared
         if name not in trials.flags and not is_switched_off:
             free[name] = span
-    points = random_points(free, preset, preset.trials or DEFAULT_TRIALS)
+    count = preset.trials or (DOMAINBED_TRIALS if is_domainbed else DEFAULT_TRIALS)
     # Holding a source out must leave the two that a domain loss needs. Baselines follow the same rule.
-    folds = trials.held_out_sources() if len(trials.sources) > 2 else []
-    tried = trials.run(points, folds or trials.validation())
+    folds = trials.held_out_sources() if len(trials.sources) > 2 and not is_domainbed else []
+    tried = trials.run(random_points(free, preset, count, trials.seed), folds or trials.validation())
     return tried, best_of(tried)
 
 
@@ -92,16 +105,19 @@ def search_by_stages(method: type[Method], trials: Trials) -> tuple[list[Trial],
     return tried, best
 
 
-def random_points(ranges: dict[str, Range], preset: Options, count: int) -> list[Flags]:
+def random_points(space: Space, preset: Options, count: int, seed: int = 0) -> list[Flags]:
     """The preset, then random draws. A method and its baseline draw the same values for the options that they share."""
-    first = {name: value_of(preset, name) for name in ranges}
+    first = {name: value_of(preset, name) for name in space}
     points = [first]
-    for number in range(1, count):
-        point = {}
-        for name, (low, high, relative) in ranges.items():
-            value = low * (high / low) ** random.Random(f"{name} {number}").random()
-            if relative:
-                value *= first[name]
-            point[name] = round(value) if isinstance(first[name], int) else float(f"{value:.2g}")
-        points.append(point)
+    for number in range(seed * count + 1, (seed + 1) * count):
+        points.append({name: draw(space[name], first[name], random.Random(f"{name} {number}")) for name in space})
     return points
+
+
+def draw(span: Range | list[float], usual: float, rng: random.Random) -> float:
+    if not isinstance(span, Range):
+        return rng.choice(span)
+    value = span.low * (span.high / span.low) ** rng.random()
+    if span.relative:
+        value *= usual
+    return round(value) if isinstance(usual, int) else float(f"{value:.2g}")

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 from domaingen.data.domains import Dataset
 from domaingen.data.tasks import load_task
 from domaingen.errors import UserError, held_notes
-from domaingen.options import FOLDS, NO_TARGET, Flags, Options
+from domaingen.options import DOMAINBED, FOLDS, NO_TARGET, Flags, Options
 from domaingen.presets import on_preset, side_of_sources, spelled_flags
 from domaingen.runs import Job, Outcome
 
-TRIAL_SEED = 0  # all seeds of an experiment share one choice
+TRIAL_SEED = 0  # all seeds of an experiment share one choice, except in DomainBed's protocol
 
 HELD_OUT = "held-out sources"
 
@@ -43,6 +43,7 @@ class Trials:
         self.run_many = run_many
         self.options = on_preset(self.flags, dataset.benchmark, side_of_sources(self.flags, dataset))
         self.sources = dataset.sources_of(self.options)
+        self.seed = self.options.seed if self.options.recipe == DOMAINBED else TRIAL_SEED
 
     # These three give folds, each of which is the flags that say what a trial trains on and is scored on.
 
@@ -73,7 +74,7 @@ class Trials:
     def run(self, points: Sequence[Flags], folds: list[Flags]) -> list[Trial]:
         given = {name: value for name, value in self.flags.items() if name not in ("search", "trials")}
         jobs = [
-            Job(given | point | fold | {"seed": TRIAL_SEED}, is_trial=True, keeps_checkpoint=False)
+            Job(given | point | fold | {"seed": self.seed}, is_trial=True, keeps_checkpoint=False)
             for point in points
             for fold in folds
         ]

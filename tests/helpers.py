@@ -21,6 +21,7 @@ from domaingen.networks.saving import read_checkpoint
 from domaingen.presets import on_preset, refuse_impossible
 
 NEURAL_METHODS = [name for name, method in METHODS.items() if issubclass(method, Method)]
+ON_ANY_BACKBONE = [name for name in NEURAL_METHODS if name != "mixstyle"]
 ROOT = Path(__file__).parents[1]
 DOMAINS, CLASSES, PER_CLASS = ("pen", "post", "print"), {"four": 4, "one": 1, "seven": 7}, 10
 

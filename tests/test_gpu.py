@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 import torch
-from helpers import NEURAL_METHODS, build_method, options_for, same_weights, splits
+from helpers import ON_ANY_BACKBONE, build_method, options_for, same_weights, splits
 
 from domaingen.data.batches import Restyled, Sampler
 from domaingen.fast.gpu import GraphedUpdate, fastest_update
@@ -26,7 +26,7 @@ def usual_settings_afterwards():
 @pytest.mark.parametrize(
     ("method", "flags"),
     [
-        *((method, {}) for method in NEURAL_METHODS),
+        *((method, {}) for method in ON_ANY_BACKBONE),
         ("er", {"schedule": "alg1"}),
         ("er", {"backbone": "resnet18", "augment": True, "image_size": 32}),
         ("er", {"recipe": "strong"}),

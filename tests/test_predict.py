@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import NEURAL_METHODS, ROOT, pictures, read_csv, run_script
+from helpers import ON_ANY_BACKBONE, ROOT, pictures, read_csv, run_script
 from PIL import Image
 
 from checkpoints import load_network
@@ -19,7 +19,7 @@ from domaingen.networks.export import export_onnx
 from predict import Predictor
 
 
-@pytest.mark.parametrize("method", NEURAL_METHODS)
+@pytest.mark.parametrize("method", ON_ANY_BACKBONE)
 def test_it_reproduces_the_test_accuracy_from_the_checkpoint_alone(train, folder, tmp_path, method):
     run = train(folder, method, steps=12, image_size=20)
     expected, predictor = run.result["test_acc"], Predictor(shutil.copy(run.folder / "best.pt", tmp_path), "cpu")

@@ -1,6 +1,6 @@
 """Augmentation of a whole batch on the training device, different for each image.
 
-`augment` is the ER paper's resized crop, flip and colour jitter. `restyle` is the strong recipe's.
+`augment` is the resized crop, flip and colour jitter of ER and DomainBed. `restyle` is the strong recipe's.
 """
 
 from collections.abc import Callable
@@ -15,9 +15,7 @@ from torch.nn.functional import conv2d, pad
 from domaingen.hardware import upload
 from domaingen.options import Options
 
-AREA = (0.8, 1.0)
 ASPECT = (3 / 4, 4 / 3)
-JITTER = 0.4
 BRIGHTNESS, CONTRAST, SATURATION, HUE = range(4)
 CPU_CHUNK_VALUES = 1 << 20  # a chunk stays in the cache through all of its passes
 
@@ -28,22 +26,24 @@ class Choices:
     flips: np.ndarray  # (N,)
     factors: np.ndarray  # (N, 4): brightness, contrast, saturation, and the hue's shift in turns
     orders: np.ndarray  # (N, 4): the order of those four
+    greys: np.ndarray  # (N,): whether it ends grey
 
     def __getitem__(self, rows: slice) -> "Choices":
-        return Choices(self.boxes[rows], self.flips[rows], self.factors[rows], self.orders[rows])
+        return Choices(self.boxes[rows], self.flips[rows], self.factors[rows], self.orders[rows], self.greys[rows])
 
 
-def choose(rng: np.random.Generator, count: int, side: int) -> Choices:
+def choose(rng: np.random.Generator, count: int, side: int, options: Options) -> Choices:
     """Draws as torchvision does: ten tries at a box that fits, or else the whole image."""
-    area = side * side * rng.uniform(*AREA, (count, 10, 1))
+    area = side * side * rng.uniform(options.crop_area, 1, (count, 10, 1))
     aspect = np.exp(rng.uniform(np.log(ASPECT[0]), np.log(ASPECT[1]), (count, 10, 1)) * [-1, 1])
     tries = np.concatenate([np.rint(np.sqrt(area * aspect)), np.full((count, 1, 2), side)], axis=1).astype(int)
     sizes = tries[np.arange(count), (tries <= side).all(axis=2).argmax(axis=1)]
     return Choices(
         boxes=np.concatenate([rng.integers(side - sizes + 1), sizes], axis=1),
         flips=rng.random(count) < 0.5,
-        factors=rng.uniform(-JITTER, JITTER, (count, 4)) + np.array([1, 1, 1, 0]),
+        factors=rng.uniform(-options.jitter, options.jitter, (count, 4)) + np.array([1, 1, 1, 0]),
         orders=rng.random((count, 4)).argsort(axis=1),
+        greys=rng.random(count) < options.greyscale if options.greyscale else np.zeros(count, bool),
     )
 
 
@@ -117,6 +117,9 @@ def augment(pixels: Tensor, choices: Choices) -> Tensor:
     for start in range(0, len(pixels), step):
         rows = slice(start, start + step)
         out[rows] = jitter(crop_and_flip(pixels[rows].float(), choices[rows]), choices[rows])
+    if choices.greys.any():
+        greys = upload(np.flatnonzero(choices.greys), out.device)
+        out[greys] = grey(out[greys])
     return out
 
 

@@ -8,7 +8,6 @@ from typing import NamedTuple, Protocol
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import dropout
 
 from domaingen.data.augment import augment, choose, restyle
 from domaingen.data.camera import retake
@@ -149,7 +148,7 @@ class Sampler:
         x = batch.x
         rng = np.random.default_rng([self.options.seed, 0, sum(self.positions)])
         if self.options.augment:
-            x = augment(x, choose(rng, len(index), x.shape[-1]))
+            x = augment(x, choose(rng, len(index), x.shape[-1], self.options))
         if self.options.vary_camera:  # every other image, which is a random half of each source
             x = x.float()
             x[::2] = retake(x[::2], rng)
@@ -167,7 +166,7 @@ class Sampler:
 
 @dataclass(frozen=True)
 class Restyled:
-    """`Sources` whose images are restyled, or whose precomputed features are partly dropped."""
+    """`Sources` whose images are restyled. Precomputed features pass as they are."""
 
     sources: Sources
     options: Options
@@ -181,4 +180,4 @@ class Restyled:
     def apply(self, batch: Batch) -> Batch:
         if batch.x.ndim == 4:
             return batch._replace(x=restyle(batch.x, self.options))
-        return batch._replace(x=dropout(batch.x, self.options.feature_dropout))
+        return batch

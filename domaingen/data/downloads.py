@@ -25,6 +25,7 @@ class Download:
     layout: str
     urls: tuple[str, ...] = ()  # of archives, tried in turn
     torchvision: str = ""  # or the class that downloads it
+    made_by: str = ""  # or what a user must run to get it
 
     def find(self, data_dir: Path) -> Path | None:
         """The benchmark's folder, if the user has it."""
@@ -147,9 +148,10 @@ def _fetch_archive(
         except Exception as error:  # the network, gdown and each archive format have their own kinds
             failures.append(f"\n  {url}: {' '.join(str(error).split())}")
     cause = f"could not be downloaded:{''.join(failures)}\n" if failures else "has no public download. "
+    how = f"with {download.made_by}," if download.made_by else "by hand"
     raise UserError(
         f"{name} is not in {data_dir} and {cause}"
-        f"Get it by hand and unpack it as {destination}/{download.layout}, or point --data-dir at a copy."
+        f"Get it {how} and unpack it as {destination}/{download.layout}, or point --data-dir at a copy."
     )
 
 

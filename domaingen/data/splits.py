@@ -94,8 +94,7 @@ def draw_validation(
         by_class = defaultdict(list)
         for row in np.flatnonzero(own == "train").tolist():
             by_class[fold(domain.classes[row])].append(start + row)
-        # A rotated set holds out the same base images at every angle.
-        rng = np.random.RandomState([options.seed, 0 if dataset.shared_images else zlib.crc32(domain.name.encode())])
+        rng = random_for(dataset, domain, options.seed)
         strata += [rng.permutation(rows) for _, rows in sorted(by_class.items())]
 
     members: dict[int, list[tuple[int, int]]] = defaultdict(list)  # of each cluster: a row and its stratum
@@ -119,6 +118,20 @@ def draw_validation(
                     parts[row] = "val"
                     held_out[other] += 1
     return np.split(parts, starts[1:-1])
+
+
+def random_for(dataset: Dataset, domain: Domain, seed: int) -> np.random.RandomState:
+    """A rotated set holds out the same base images at every angle."""
+    return np.random.RandomState([seed, 0 if dataset.shared_images else zlib.crc32(domain.name.encode())])
+
+
+def resplit(dataset: Dataset, domain: Domain, given: np.ndarray, options: Options) -> np.ndarray:
+    """DomainBed's split: a random share of the domain is held out, whatever its classes and its lists."""
+    rows = random_for(dataset, domain, options.seed).permutation(np.flatnonzero(~np.isin(given, ("skipped", "fresh"))))
+    parts = given.copy()
+    parts[rows] = "train"
+    parts[rows[: int(options.val_fraction * len(rows))]] = "val"
+    return parts
 
 
 def with_fold(parts: np.ndarray, classes: np.ndarray, clusters: np.ndarray, options: Options) -> np.ndarray:

@@ -11,11 +11,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from domaingen.data.cache import require_room
 from domaingen.data.domains import Dataset, Domain
 from domaingen.data.folders import LAYOUT, fold
 from domaingen.data.images import TOO_FEW_BITS, Decoded, use_too_few_bits
 from domaingen.data.leaks import Guard
-from domaingen.data.splits import SourceData, Split, draw_validation, given_parts
+from domaingen.data.splits import SourceData, Split, draw_validation, given_parts, resplit
 from domaingen.errors import UserError, note
 from domaingen.options import NO_TARGET, Flags, Options
 from domaingen.storage import digest
@@ -130,6 +131,7 @@ def foreign_classes(domain: Domain, row: int) -> str:
 
 def _decode(dataset: Dataset, domains: Mapping[str, Domain], options: Options) -> dict[str, Decoded]:
     preprocessing = dataset.benchmark.preprocessing(options)
+    require_room([(domain.paths, domain.owner) for domain in domains.values()], preprocessing, options.cache_dir)
     decoded = {name: domain.load(preprocessing, options.cache_dir) for name, domain in domains.items()}
     known, unreadable = unreadable_files(replace(dataset, domains=dict(domains)), decoded)
     if unreadable and not options.skip_unreadable:
@@ -148,11 +150,15 @@ Parts = dict[str, np.ndarray]  # for each row of each domain: train, val, test, 
 
 def _unguarded_parts(dataset: Dataset, domains: Mapping[str, Domain], given: Parts, options: Options) -> Parts:
     """By a benchmark's protocol."""
-    drawn = draw_validation(dataset, list(domains.values()), list(given.values()), options)
+    if options.resplit and not options.fold:
+        drawn = [resplit(dataset, domains[name], given[name], options) for name in domains]
+        tested = ["train"]
+    else:
+        drawn = draw_validation(dataset, list(domains.values()), list(given.values()), options)
+        tested = ["val"] if dataset.benchmark.tests_on_val else ["train", "val", "test"]
     parts = dict(zip(domains, drawn, strict=True))
     if options.target in domains:
         target = parts[options.target]
-        tested = ("val",) if dataset.benchmark.tests_on_val else ("train", "val", "test")
         parts[options.target] = np.select([np.isin(target, tested), target == "fresh"], ["test", "fresh"], "skipped")
     return parts
 
@@ -200,6 +206,7 @@ def load_task(dataset: Dataset, options: Options) -> Task:
         *sources,
         options.seed,
         options.val_fraction,
+        options.resplit,
         options.fold,
         options.max_images,
         dataset.benchmark.preprocessing(options),

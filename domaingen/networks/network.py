@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import interpolate
+from torch.nn.functional import dropout, interpolate
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from domaingen.data.images import Preprocessing
@@ -72,6 +72,7 @@ class Network(nn.Module):
         self.kind = find_backbone(spec.backbone)
         self.precision = "fp32"
         self.freeze_bn = False
+        self.dropout = 0.0  # on the backbone's output
         self.recomputes_activations = False  # see fast/gpu.py
         self.summary: SourceSummary | None = None  # a finished run has one, from format 3 on
         self.is_image = len(spec.input_shape) == 3
@@ -141,7 +142,7 @@ class Network(nn.Module):
 
     def features(self, pixels: Tensor) -> Tensor:
         """F(X), as (N, feature_dim). It runs in half precision if asked; the heads and losses never do."""
-        z = self.backbone_output(pixels)
+        z = dropout(self.backbone_output(pixels), self.dropout, self.training)
         with self._autocast(z):
             return self.neck(z).to(self.scale.dtype)
 

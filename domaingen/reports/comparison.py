@@ -9,7 +9,7 @@ from typing import Any
 
 from domaingen.options import NO_TARGET
 from domaingen.reports.grouping import ByRun, Series, same_data, series_of, title_of
-from domaingen.reports.published import TABLES, published_scores
+from domaingen.reports.published import DOMAINBED_ERM, ERM_LABEL, TABLES, published_scores
 from domaingen.reports.records import Record
 from domaingen.reports.tables import Cell, Number, Row, Table
 
@@ -19,14 +19,23 @@ RECALL_ROWS = 24  # they are shared among the methods, each of which shows its w
 Summarise = Callable[[list[float], list[str]], Number]  # takes a value for each seed, and the targets that they cover
 
 
-def over_targets(scores: ByRun, targets: Sequence[str]) -> list[float]:
+def by_seed(scores: ByRun, targets: Sequence[str]) -> dict[int, float]:
     """For each seed that has all of `targets`, its mean over them."""
     seeds = sorted({seed for _, seed in scores if all((target, seed) in scores for target in targets)})
-    return [mean(scores[target, seed] for target in targets) for seed in seeds if targets]
+    return {seed: mean(scores[target, seed] for target in targets) for seed in seeds if targets}
+
+
+def over_targets(scores: ByRun, targets: Sequence[str]) -> list[float]:
+    return list(by_seed(scores, targets).values())
 
 
 def mean_and_spread(values: Sequence[float]) -> Number:
     return Number(mean(values), stdev(values) if len(values) > 1 else None, len(values))
+
+
+def mean_and_standard_error(values: Sequence[float]) -> Number:
+    n = len(values)
+    return Number(mean(values), stdev(values) / n**0.5 if n > 1 else None, n)
 
 
 def mean_and_interval(differences: Sequence[float], resolution: float = 0.0) -> Number:
@@ -59,7 +68,7 @@ class Comparison:
 
     @property
     def is_published(self) -> bool:
-        return any(table.dataset == self.dataset for table in TABLES)
+        return self.dataset in DOMAINBED_ERM or any(table.dataset == self.dataset for table in TABLES)
 
     @property
     def name(self) -> str:
@@ -116,6 +125,10 @@ class Comparison:
     def accuracy(self, score: str = "test_acc", key: str = "", title: str = "") -> Table:
         """It ends with the same score on source validation, where there is one."""
         table = self.by_target(key, f"{title} in percent", "method")
+        spread = mean_and_spread
+        if all(series.is_domainbed for series in self.tested):
+            spread = mean_and_standard_error
+            table.spread = "standard error"
         on_val = score.replace("test", "val")
         has_val = on_val != score and any(series.scores(on_val) for series in self.tested)
         if has_val:
@@ -123,13 +136,17 @@ class Comparison:
         for series in self.tested:
             if not series.scores(score):
                 continue
-            cells = self.cells(series, series.scores(score), lambda values, _: mean_and_spread(values))
+            cells = self.cells(series, series.scores(score), lambda values, _: spread(values))
             if has_val:
                 cells = self.with_guessing_marked(series, cells)
-                cells.append(validation(series, on_val))
+                cells.append(validation(series, on_val, spread))
             table.rows.append(Row(series.label, cells, series.title))
             if score == "test_acc":
                 table.rows += self.beside_the_paper(series, cells) + self.what_was_chosen(series)
+        if score == "test_acc" and any(series.follows_domainbed for series in self.tested):
+            erm = DOMAINBED_ERM[self.dataset]
+            cells = [Number(erm.by_target[name]) if name in erm.by_target else "" for name in self.targets]
+            table.rows.append(Row(ERM_LABEL, [*cells, Number(erm.mean)]))
         if table.rows and score != "fresh_acc":
             table.rows += self.commonest_class(is_balanced=score != "test_acc")
         return table
@@ -166,8 +183,10 @@ class Comparison:
     def beside_the_paper(self, series: Series, ours: list[Cell]) -> list[Row]:
         claims = [published_scores(series.key, series.changed, record["n_train"]) for record in series.records]
         if not all(title for title, _ in claims):
-            is_meant_as_the_papers = self.is_published and series.key.get("recipe", "paper") == "paper"
-            return [Row("  (shortened or off-protocol)", [])] if is_meant_as_the_papers else []
+            has_a_table = any(table.dataset == self.dataset for table in TABLES)
+            misses_the_papers = has_a_table and series.key.get("recipe", "paper") == "paper"
+            misses_domainbeds = self.dataset in DOMAINBED_ERM and series.is_domainbed and not series.follows_domainbed
+            return [Row("  (shortened or off-protocol)", [])] if misses_the_papers or misses_domainbeds else []
         title, published = claims[0]
         theirs: list[Cell] = []
         gaps: list[Cell] = []
@@ -269,12 +288,12 @@ class Comparison:
         return labels
 
 
-def validation(series: Series, score: str) -> Cell:
+def validation(series: Series, score: str, spread: Callable[[Sequence[float]], Number] = mean_and_spread) -> Cell:
     values = over_targets(series.scores(score), sorted(series.targets))
     if not values:
         return ""
     guessing = sum(bool(record.get("guessing")) for record in series.records)
-    return replace(mean_and_spread(values), remark=f"{guessing} run(s) no better than guessing" if guessing else "")
+    return replace(spread(values), remark=f"{guessing} run(s) no better than guessing" if guessing else "")
 
 
 def images_left_out(rows: list[Series], header: list[str]) -> list[Row]:

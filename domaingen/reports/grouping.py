@@ -7,11 +7,15 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from domaingen.method import METHODS, Algorithm
-from domaingen.options import NO_TARGET
+from domaingen.options import DOMAINBED, NO_TARGET
+from domaingen.reports.published import DOMAINBED_ERM
 from domaingen.reports.records import Record
 from domaingen.runs import BY_TARGET, CHOSEN
+from domaingen.selection import DOMAINBED_RANGES
 
 FAMILY = ("dataset", "method", "recipe", "backbone", "frozen", "anchored", "fit_head")  # these pick the preset
+BUILT_ON_DEEPALL = ("deepall", "basic_adv", "er", "coral", "cdann", "groupdro", "mixup", "irm", "vrex", "mixstyle")
+MIN_SHARE_USED = 0.85  # of a dataset by DomainBed's protocol, which leaves out a fifth of the target
 
 Key = dict[str, Any]
 ByRun = dict[tuple[str, int], float]  # a score for each target and seed
@@ -64,6 +68,20 @@ class Series:
         return NO_TARGET not in self.targets
 
     @property
+    def is_domainbed(self) -> bool:
+        return self.key.get("recipe") == DOMAINBED
+
+    @property
+    def follows_domainbed(self) -> bool:
+        """It has a whole dataset and the ResNet-50, and changes only what a search there could."""
+        published = DOMAINBED_ERM.get(self.records[0]["dataset"])
+        if not published or self.family != ["resnet50", DOMAINBED]:
+            return False
+        fixed = set(METHODS["deepall"].option_names()) - {*DOMAINBED_RANGES, "search", "trials"}
+        used = min(record["n_train"] + record["n_val"] + record["n_test"] for record in self.records)
+        return not self.changed & fixed and used >= MIN_SHARE_USED * published.images
+
+    @property
     def test_sets(self) -> dict[str, tuple[int, str]]:
         return {record["target"]: record.test_set for record in self.records}
 
@@ -79,7 +97,8 @@ class Series:
         """The two must differ in one thing alone: the method, a part that is taken out, or the backbone."""
         different = self.differs_in(other)
         if different == ["method"]:
-            return other.method in self.lineage
+            is_the_users_own = self.lineage[0] == "deepall" and self.method not in BUILT_ON_DEEPALL
+            return other.method in self.lineage or (other.method == "er" and is_the_users_own)
         if len(different) != 1 or different[0] in ("groups", "test_set", *other.changed):
             return False
         return different[0] in self.changed or self.label < other.label

@@ -1,8 +1,8 @@
-"""The accuracies that the two papers report, and how to tell that a run followed their protocol."""
+"""The accuracies that the two papers and DomainBed report, and how to tell that a run followed their protocol."""
 
 from collections.abc import Container, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 Row = tuple[float, ...]  # one for each target, then their mean
 
@@ -89,6 +89,30 @@ ALPHA_ROWS: dict[tuple[float, float, float], Row] = {
 }
 UNWEIGHTED_MEAN = 75.58  # section 3.3, on PACS with AlexNet
 WITHIN_PROTOCOL = {"schedule", "grid"}  # the papers print Algorithm 1 and searched the grids
+
+
+class PublishedERM(NamedTuple):
+    title: str
+    images: int
+    mean: float
+    by_target: Mapping[str, float]
+
+
+# With selection on the sources, from DomainBed's domainbed/results/2020_10_06_7df6f06/results.tex.
+ERM_LABEL = "ERM as published (searched)"
+DOMAINBED_ERM = {
+    "pacs": PublishedERM("PACS", 9_991, 85.5, {"art_painting": 84.7, "cartoon": 80.8, "photo": 97.2, "sketch": 79.3}),
+    "vlcs": PublishedERM("VLCS", 10_729, 77.5, {"caltech": 97.7, "labelme": 64.3, "sun": 73.4, "pascal": 74.6}),
+    "office_home": PublishedERM("OfficeHome", 15_588, 66.5, {
+        "art": 61.3, "clipart": 52.4, "product": 75.8, "real_world": 76.6,
+    }),
+    "terra_incognita": PublishedERM("TerraInc.", 24_788, 46.1, {
+        "location_100": 49.8, "location_38": 42.1, "location_43": 56.9, "location_46": 35.7,
+    }),
+    "domain_net": PublishedERM("DomainNet", 586_575, 40.9, {
+        "clipart": 58.1, "infograph": 18.8, "painting": 46.7, "quickdraw": 12.2, "real": 59.6, "sketch": 49.8,
+    }),
+}  # fmt: skip
 
 
 def published_scores(

@@ -112,7 +112,8 @@ def latex_text(text: str) -> str:
 def as_latex(table: Table, label: str) -> str:
     """A float that needs no package. What would not fit a plain cell goes into the caption, behind a mark."""
     rows = [table.padded(row) for row in table.rows]
-    measured = [[cell for cell in column if isinstance(cell, Number) and cell.n] for column in zip(*rows, strict=True)]
+    main_rows = [cells for row, cells in zip(table.rows, rows, strict=True) if not row.label.startswith(" ")]
+    measured = [[it for it in column if isinstance(it, Number) and it.n] for column in zip(*main_rows, strict=True)]
     counts = Counter(cell.n for column in measured for cell in column)
     usual_n = max(counts, key=lambda n: (n != 1, counts[n]), default=1)
     comparable = [[cell.value for cell in column if not cell.remark] for column in measured]

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from domaingen.cli import add_options, command_parser
-from domaingen.options import ABOUT, OWN_SETTINGS, SEED, Flags
+from domaingen.options import ABOUT, DOMAINBED, OWN_SETTINGS, SEED, Flags
 from domaingen.reports.published import ALPHA_ROWS
 
 ER_FAMILY = ("deepall", "basic_adv", "er")
@@ -25,6 +25,7 @@ class Suite:
     seeds: int
     targets: tuple[str, ...] = ()  # or else every domain
     needs_gpu: bool = False  # days or weeks on a CPU
+    more_datasets: tuple[str, ...] = ()  # then it runs on those of them all that are present
     is_for_any_data: bool = False  # which may have too few domains for all its rows
 
 
@@ -83,6 +84,14 @@ SUITES = {
     "frozen_pacs": Suite("on DINOv2's fixed features", "pacs", FROZEN, 3),
     "auto_pacs": Suite("what the sources choose", "pacs", rows(("deepall",), recipe="auto"), 3),
     "which_method": Suite("seven methods, equally searched, on frozen SigLIP 2", "pacs", SEARCHED, 3, needs_gpu=True),
+    DOMAINBED: Suite(
+        "DomainBed's protocol, on those of its five sets that are present",
+        "pacs",
+        rows(("deepall", "er", "coral"), recipe=DOMAINBED),
+        3,
+        needs_gpu=True,
+        more_datasets=("vlcs", "office_home", "terra_incognita", "domain_net"),
+    ),
     "ablation": Suite(
         "the strong recipe less each part, and with ER and DisEnt", "digits_dg", ABLATION, 3, needs_gpu=True
     ),

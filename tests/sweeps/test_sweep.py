@@ -70,6 +70,19 @@ def test_without_arguments_it_runs_what_it_can_and_names_the_rest(plan, clean, t
     assert "Left out (no GPU): bash run_all.sh pacs_resnet18" in plan.notes
 
 
+def test_the_domainbed_suite_takes_the_sets_that_are_present(plan, clean, tmp_path):
+    assert {job["dataset"] for job in plan("domainbed")} == {"pacs"}
+    for name in ("VLCS", "terra_incognita"):
+        shutil.copytree(clean, tmp_path / "data" / name)
+    jobs = plan("domainbed")
+    assert {job["dataset"] for job in jobs} == {"vlcs", "terra_incognita"} and len(jobs) == 2 * 3 * 3 * 3
+    assert "leaving out pacs, office_home, domain_net" in plan.notes
+    jobs = plan("domainbed", "--methods", "irm", "--search")
+    assert {(job["method"], job["recipe"], job["search"]) for job in jobs} == {("irm", "domainbed", True)}
+    with pytest.raises(UserError, match="add --dataset"):
+        plan("domainbed", "--targets", "pen")
+
+
 def test_seeds_targets_and_flags_can_be_overridden(plan, monkeypatch):
     monkeypatch.setenv("SEEDS", "3 4")
     monkeypatch.setenv("TARGETS", "svhn")

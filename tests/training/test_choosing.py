@@ -9,7 +9,7 @@ import pytest
 import torch
 from helpers import (
     DOMAINS,
-    NEURAL_METHODS,
+    ON_ANY_BACKBONE,
     pictures,
     read_csv,
     run_script,
@@ -267,7 +267,7 @@ def test_with_one_source_a_colour_cue_survives_another_white_balance(train, tmp_
     assert run.summary().split(": ")[1].startswith("one source gives no estimate")
 
 
-@pytest.mark.parametrize("method", NEURAL_METHODS)
+@pytest.mark.parametrize("method", ON_ANY_BACKBONE)
 def test_every_methods_final_run_is_as_good_as_the_fitted_head(train, tmp_path, image_text, method):
     root = write_made(tmp_path / "task", ("class_0", "class_1", "class_2"), tinted)
     run = train(root, method, frozen=True, fit_head=True, vary_camera=True)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from helpers import NEURAL_METHODS, build_method, options_for, splits
+from helpers import ON_ANY_BACKBONE, build_method, options_for, splits
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -27,7 +27,7 @@ class NoHostTensors(TorchDispatchMode):
 @pytest.mark.parametrize(
     ("method", "flags"),
     [
-        *((method, {}) for method in NEURAL_METHODS),
+        *((method, {}) for method in ON_ANY_BACKBONE),
         ("er", {"schedule": "alg1"}),
         ("er", {"backbone": "resnet18"}),
         ("er", {"recipe": "strong", "vary_camera": True}),

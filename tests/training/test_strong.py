@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import timm
 import torch
-from helpers import NEURAL_METHODS, options_for, pictures, read_csv, resolved, same_weights
+from helpers import ON_ANY_BACKBONE, build_method, options_for, pictures, read_csv, resolved, same_weights
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -12,11 +12,11 @@ from safetensors.torch import load_file, save_file
 
 from checkpoints import load_network
 from domaingen.data import augment as style
-from domaingen.data.batches import Batch, Restyled
 from domaingen.engine import WeightAverage
 from domaingen.errors import UserError
 from domaingen.features import FeatureCache
 from domaingen.networks.backbones import DINOV2_SMALL
+from domaingen.networks.network import Problem
 from domaingen.networks.saving import read_checkpoint
 from domaingen.reports.comparison import compare
 from domaingen.reports.records import read_records
@@ -75,7 +75,6 @@ def test_a_backbone_without_weights_learns_at_the_full_rate():
         ({"backbone": VIT, "weights": "none", "image_size": 8}, "cannot take --image-size 8"),
         ({"backbone": VIT, "weights": __file__}, "not a timm state dict"),
         ({"backbone": "cnn", "frozen": True}, "need a pretrained one"),
-        ({"feature_dropout": 0.5}, "add --frozen"),
         ({"frozen": True, "random_conv": 0.5}, "cannot have --random-conv"),
     ],
 )
@@ -93,7 +92,7 @@ def test_a_failed_download_says_where_the_weights_are(train, clean, monkeypatch)
         train(clean, backbone=VIT)
 
 
-@pytest.mark.parametrize("method", NEURAL_METHODS)
+@pytest.mark.parametrize("method", ON_ANY_BACKBONE)
 def test_every_method_takes_the_recipe(train, clean, pretrained, method):
     for flags in ({"recipe": "strong"}, pretrained() | {"head_steps": 3}, pretrained() | {"frozen": True}):
         run = train(clean, method, **flags)
@@ -150,10 +149,13 @@ def test_a_frozen_model_labels_files_as_it_labelled_their_features(train, clean,
     assert np.mean(right) > 0.6
 
 
-def test_training_drops_the_stated_share_of_frozen_features():
+def test_training_drops_the_stated_share_of_the_backbones_output():
     options = options_for("deepall", dataset="vlcs_decaf", recipe="strong", feature_dropout=0.25)
     torch.manual_seed(0)
-    x = Restyled(None, options).apply(Batch(torch.ones(8, 4096), None, None)).x
+    network = build_method(options, Problem(("a", "b"), (4096,), (5, 5))).network
+    network.neck = torch.nn.Identity()
+    assert network.eval().features(torch.ones(8, 4096)).min() == 1
+    x = network.train().features(torch.ones(8, 4096))
     assert ((x == 0).float().mean().item(), x.mean().item()) == pytest.approx((0.25, 1), abs=0.02)
 
 
