@@ -65,7 +65,8 @@ def choose_candidate(flags: Flags, dataset: Dataset, run_many: RunMany, on_gpu: 
             to_beat, *first_fold = trials.run([plan.trial_flags(it) for it in (leader, *candidates)], folds[:1])
             for candidate, trial in zip(candidates, first_fold, strict=True):
                 is_preferred = plan.preferred.index(candidate) < plan.preferred.index(leader)
-                could_win = trial.score > to_beat.score + NOISE * leading.standard_error
+                # The first fold may be the leader's easiest, so beating its mean counts too.
+                could_win = trial.score > min(to_beat.score, leading.score) + NOISE * leading.standard_error
                 if trial.error or not (is_preferred or could_win):
                     dropped[candidate.name] = trial._replace(scored_on=f"the first fold, against {to_beat.score:.1f}%")
         contenders = [candidate for candidate in candidates if candidate.name not in dropped]

@@ -217,7 +217,8 @@ def choice_given(scores, images, tmp_path, domains=DOMAINS):
 
     def run_many(jobs):
         asked.extend(jobs)
-        found = [scores.get(job.flags["backbone"], 20) for job in jobs]
+        on_fold = [scores.get((job.flags["backbone"], job.flags["target"])) for job in jobs]
+        found = [score or scores.get(job.flags["backbone"], 20) for job, score in zip(jobs, on_fold, strict=True)]
         names = ("val_acc", "val_balanced_acc", "test_balanced_acc")
         return [Outcome(result=dict.fromkeys(names, it) | {"effective_n": images}) for it in found]
 
@@ -229,6 +230,11 @@ def test_a_later_candidate_wins_only_by_more_than_the_noise(tmp_path, images, ch
     choice, _ = choice_given({"siglip2+dinov2": 80, "modern_cnn": 90}, images, tmp_path)
     assert choice.candidate == chosen
     assert choice.held_out_acc == (80 if "frozen" in chosen else 90)
+
+
+def test_an_easy_first_fold_does_not_shield_the_leader(tmp_path):
+    choice, _ = choice_given({("siglip2+dinov2", "pen"): 99, "siglip2+dinov2": 60, "modern_cnn": 96}, 200, tmp_path)
+    assert choice.candidate == "modern_cnn"
 
 
 def test_candidates_that_cannot_win_get_one_fold_and_no_larger_images(tmp_path):
