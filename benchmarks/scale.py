@@ -1,38 +1,44 @@
 """Time and peak memory against the number of images, on folders of random JPEGs.
 
-python -m benchmarks.scale [--images 10000 100000] [--csv FILE]
+python -m benchmarks.scale [--images 10000 100000] [--domain-net] [--csv FILE]
 """
 
 import io
 import random
 import tempfile
 import time
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
-from benchmarks.measure import python
-from datasets import open_dataset
+from benchmarks.measure import Measured, python
+from datasets import BENCHMARKS, open_dataset
 from domaingen.cli import command_parser
 from domaingen.data import leaks
 from domaingen.data.tasks import load_task
 from domaingen.options import Options
+from domaingen.reports.published import DOMAINBED_ERM
 from domaingen.reports.tables import as_text
 from domaingen.storage import write_csv
 
 SIDE = 64
 DOMAINS = 4
-CLASSES = 10
 
 
-def write_images(root: Path, count: int) -> None:
+Row = dict[str, str]
+
+
+def write_images(
+    root: Path, count: int, domains: Sequence[str] = ("d0", "d1", "d2", "d3"), classes: int = 10, side: int = SIDE
+) -> None:
     rng = random.Random(0)
     for i in range(count):
-        folder = root / f"d{i % DOMAINS}" / f"c{i // DOMAINS % CLASSES}"
+        folder = root / domains[i % len(domains)] / f"c{i // len(domains) % classes}"
         encoded = io.BytesIO()
         folder.mkdir(parents=True, exist_ok=True)
-        Image.frombytes("RGB", (8, 8), rng.randbytes(192)).resize((SIDE, SIDE)).save(encoded, "JPEG")
+        Image.frombytes("RGB", (8, 8), rng.randbytes(192)).resize((side, side)).save(encoded, "JPEG")
         (folder / f"{i}.jpg").write_bytes(encoded.getvalue())
 
 
@@ -63,35 +69,51 @@ def time_the_guard(data: Path, cache_dir: Path) -> dict[str, float]:
     return seconds
 
 
+def row_of(job: str, count: int, measured: Measured) -> Row:
+    figures = {"seconds": f"{measured.seconds:.1f}", "private_gb": f"{measured.private_gb:.2f}"}
+    return {"job": job, "images": str(count), **figures, "peak_gb": f"{measured.peak_gb:.2f}"}
+
+
+def own_images(scratch: Path, count: int) -> Iterator[Row]:
+    data = scratch / "images"
+    places = ("--cache-dir", scratch / "cache", "--out", scratch / "runs")
+    write_images(data, count)
+    train = ("train_baselines.py", "--method", "mlp", "--dataset", data, "--target", "d0", "--image-size", SIDE)
+    yield row_of("decode and one epoch", count, python(*train, "--epochs", 1, *places))
+    warm = python(*train, "--epochs", 1, "--seed", 1, *places)
+    yield row_of("one epoch, warm cache", count, warm)
+    yield row_of("predict", count, python("predict.py", warm.folder, data))
+    yield row_of("check", count, python("datasets.py", "check", data, *places))
+    write_fixed_camera(scratch / "camera", count)
+    for job, seconds in time_the_guard(scratch / "camera", scratch / "cache").items():
+        yield {"job": job, "images": str(count), "seconds": f"{seconds:.1f}", "private_gb": "", "peak_gb": ""}
+
+
+def domain_net(scratch: Path) -> Iterator[Row]:
+    """As many tiny files as DomainNet has, in its layout. The run's network is tiny too, so that start-up is all."""
+    count = DOMAINBED_ERM["domain_net"].images
+    write_images(scratch / "domain_net", count, BENCHMARKS["domain_net"].domains, classes=345, side=8)
+    places = ("--data-dir", scratch, "--cache-dir", scratch / "cache", "--out", scratch / "runs")
+    yield row_of("DomainNet, listing", count, python("sweep.py", "domainbed", "--dry-run", *places))
+    train = ("train_baselines.py", "--method", "deepall", "--dataset", "domain_net", "--target", "real")
+    tiny = ("--recipe", "domainbed", "--backbone", "mlp", "--image-size", 8, "--steps", 1)
+    yield row_of("DomainNet, decode and one step", count, python(*train, *tiny, *places))
+    yield row_of("DomainNet, one step, warm cache", count, python(*train, *tiny, "--seed", 1, *places))
+
+
 def main() -> None:
     parser = command_parser(__doc__)
-    parser.add_argument("--images", type=int, nargs="+", default=[10_000, 100_000])
+    parser.add_argument("--images", type=int, nargs="*", default=[10_000, 100_000])
+    parser.add_argument("--domain-net", action="store_true", help="Also time a made tree of DomainNet's size.")
     parser.add_argument("--csv", type=Path)
     arguments = parser.parse_args()
-    rows = []
+    rows: list[Row] = []
     for count in arguments.images:
-        with tempfile.TemporaryDirectory() as name:
-            data = Path(name, "images")
-            places = ("--cache-dir", Path(name, "cache"), "--out", Path(name, "runs"))
-            write_images(data, count)
-            train = ("train_baselines.py", "--method", "mlp", "--dataset", data, "--target", "d0", "--image-size", SIDE)
-            measured = {"decode and one epoch": python(*train, "--epochs", 1, *places)}
-            measured["one epoch, warm cache"] = warm = python(*train, "--epochs", 1, "--seed", 1, *places)
-            measured["predict"] = python("predict.py", warm.folder, data)
-            measured["check"] = python("datasets.py", "check", data, *places)
-            write_fixed_camera(Path(name, "camera"), count)
-            guard = time_the_guard(Path(name, "camera"), Path(name, "cache"))
-        for job, it in measured.items():
-            figures = {
-                "seconds": f"{it.seconds:.1f}",
-                "private_gb": f"{it.private_gb:.2f}",
-                "peak_gb": f"{it.peak_gb:.2f}",
-            }
-            rows.append({"job": job, "images": str(count), **figures})
-        for job, seconds in guard.items():
-            rows.append(
-                {"job": job, "images": str(count), "seconds": f"{seconds:.1f}", "private_gb": "", "peak_gb": ""}
-            )
+        with tempfile.TemporaryDirectory() as scratch:
+            rows += own_images(Path(scratch), count)
+    if arguments.domain_net:
+        with tempfile.TemporaryDirectory() as scratch:
+            rows += domain_net(Path(scratch))
     print(as_text([list(rows[0]), *(list(row.values()) for row in rows)]))
     if arguments.csv:
         write_csv(arguments.csv, rows)

@@ -160,6 +160,8 @@ def _with_groups(images: list[ImageFile]) -> list[ImageFile]:
         group_of[folders] = fold(own[0]) if own else ""
     # A class's only subfolder is a group if that name is one elsewhere.
     names = set(group_of.values())
+    if names == {""}:
+        return images
     for folders in layout:
         if not group_of[folders]:
             group_of[folders] = next((fold(name) for name in folders[2:] if fold(name) in names), "")
