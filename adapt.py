@@ -50,12 +50,15 @@ MIN_UNLABELLED = 30
 MIN_UNLABELLED_PER_CLASS = 5
 MAX_UNLABELLED = 3000  # more would change little
 SHIFT_ROUNDS = 20
+NEARLY_ALL = 0.82  # of the answers; some images of a single class are always taken for others
 SELF_TRAINING_ROUNDS = 3
 SELF_TRAINING_PULL = 3e-3
 NEIGHBOURS = 8
 NEIGHBOURS_SHARE = 0.4  # of an image's label
-LABELLED_PULL = 0.04  # it is divided by the number of labelled images
-SMOOTHING = 0.1
+LABELLED_PULL = 0.02  # it is divided by the number of labelled images
+SMOOTHING = 0.1  # of the labels that the head gives itself
+TRUST = 0.6  # a head is too sure of itself at a new site, and a few labels could not overrule it
+WHITENING = 0.7
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,8 @@ class LinearHead:
     bias: Tensor
     means: Tensor
     temperature: float
+    components: Tensor  # the directions in which images of one class differ most
+    shrinkage: Tensor  # how much of each to remove, for its spread to be that of the others
 
     def logits(self, z: Tensor) -> Tensor:
         return z @ self.weight.T + self.bias
@@ -77,18 +82,27 @@ class LinearHead:
         """The same head, for features that have all moved by `shift`."""
         return replace(self, bias=self.bias - self.weight @ shift, means=self.means + shift)
 
-    def refitted(self, z: Tensor, labels: np.ndarray, pull: float) -> "LinearHead":
-        """It stays near this head. A class without images is represented by its mean, so that it is not forgotten."""
+    def stretched(self, rows: Tensor, power: int) -> Tensor:
+        """With power 1, it shortens the directions in which the images of one class differ. Power -1 undoes that."""
+        factors = (1 - WHITENING * self.shrinkage) ** power
+        return rows + (rows @ self.components.T * (factors - 1)) @ self.components
+
+    def refitted(
+        self, z: Tensor, labels: np.ndarray, pull: float, trust: float = 1.0, smoothing: float = 0.0
+    ) -> "LinearHead":
+        """It stays near `trust` times this head. A class without images is represented by its mean, and so is kept."""
         absent = np.setdiff1d(np.arange(len(self.means)), labels)
         z = torch.cat([z, self.means[absent]])
         labels = np.concatenate([labels, absent])
-        weight, bias = logistic_regression(z, labels, self.weight, self.bias, label_smoothing=SMOOTHING, pull=pull)
-        return replace(self, weight=weight, bias=bias)
+        start = (trust * self.stretched(self.weight, -1), trust * self.bias)
+        weight, bias = logistic_regression(self.stretched(z, 1), labels, *start, label_smoothing=smoothing, pull=pull)
+        return replace(self, weight=self.stretched(weight, 1), bias=bias)
 
 
 def without_labels(head: LinearHead, z: Tensor) -> LinearHead | None:
     """None if the images seem to be of one class. A shift of all classes cannot be told from that class's own."""
-    if are_of_one_class(head, z):
+    variety = variety_of_classes(head, z)
+    if not variety:
         return None
     # Plain centring would take the site's mix of classes for a shift. So each class has a say, whatever its size.
     shifted = head
@@ -108,12 +122,14 @@ def without_labels(head: LinearHead, z: Tensor) -> LinearHead | None:
         agreed = own
         for _ in range(10):  # label propagation (Zhou et al., 2004)
             agreed = torch.lerp(own, neighbours @ agreed, NEIGHBOURS_SHARE)
-        adapted = shifted.refitted(z, agreed.argmax(1).numpy(), SELF_TRAINING_PULL)
-    return adapted
+        adapted = shifted.refitted(z, agreed.argmax(1).numpy(), SELF_TRAINING_PULL, smoothing=SMOOTHING)
+    return replace(
+        adapted, weight=head.weight.lerp(adapted.weight, variety), bias=head.bias.lerp(adapted.bias, variety)
+    )
 
 
-def are_of_one_class(head: LinearHead, z: Tensor) -> bool:
-    """Whether one class leads clearly as the images are, and takes nearly all once the shift is estimated with it."""
+def variety_of_classes(head: LinearHead, z: Tensor) -> float:
+    """How far to adapt: 1 while no class has twice its even share of the answers, down to 0 when one has nearly all."""
 
     def largest_share(model: LinearHead) -> float:
         return model.logits(z).argmax(1).bincount().max().item() / len(z)
@@ -122,7 +138,10 @@ def are_of_one_class(head: LinearHead, z: Tensor) -> bool:
     for _ in range(SHIFT_ROUNDS):
         answers = shifted.logits(z).argmax(1)
         shifted = head.shifted((z - head.means[answers]).mean(0))
-    return largest_share(head) >= 1.8 / len(head.means) and largest_share(shifted) >= 0.82
+    twice_even = 2 / len(head.means)
+    if twice_even >= NEARLY_ALL:  # with two classes, a shift alone can give one nearly all, so it must lead before too
+        return float(largest_share(head) < 0.9 or largest_share(shifted) < NEARLY_ALL)
+    return float(np.interp(largest_share(shifted), (twice_even, NEARLY_ALL), (1, 0)))
 
 
 def neighbour_weights(z: Tensor) -> Tensor:
@@ -135,7 +154,7 @@ def neighbour_weights(z: Tensor) -> Tensor:
 
 def with_labels(head: LinearHead, z: Tensor, labels: np.ndarray) -> LinearHead:
     shifted = head.shifted((z - head.means[labels]).mean(0))
-    return shifted.refitted(z, labels, max(PULL, LABELLED_PULL / len(z)))
+    return shifted.refitted(z, labels, max(PULL, LABELLED_PULL / len(z)), TRUST)
 
 
 def cross_validated_logits(head: LinearHead, z: Tensor, labels: np.ndarray) -> Tensor:
@@ -157,7 +176,8 @@ def adapt(network: Network, observed: Tensor, labels: np.ndarray | None) -> str:
     views = network.views(observed)
     z = views[0]
     of_z, *of_texture = summary.views
-    before = LinearHead(last.weight.clone(), last.bias.clone(), of_z.get_buffer("means"), network.spec.temperature)
+    means, *spread = map(of_z.get_buffer, ("means", "components", "shrinkage"))
+    before = LinearHead(last.weight.clone(), last.bias.clone(), means, network.spec.temperature, *spread)
     after = without_labels(before, z) if labels is None else with_labels(before, z, labels)
     if after is None:
         return "These images seem to be nearly all of one class, so they cannot show the shift. The model is unchanged."

@@ -153,6 +153,10 @@ def test_what_cannot_adapt_is_refused_and_nothing_is_overwritten(site, tmp_path)
     assert adapted(run, images, tmp_path / "site.pt", unlabelled=True).classes == ("blue", "green", "red")
 
 
+def equal_spread(width):
+    return torch.eye(width)[:1], torch.zeros(1)
+
+
 def shifted_gaussians(seed, classes, shares):
     """The sources' head, a site's images with this mix of classes, and a test of a head on that site."""
     rng = np.random.default_rng(seed)
@@ -165,7 +169,7 @@ def shifted_gaussians(seed, classes, shares):
     labels = np.arange(3000) % classes
     test = draw(labels)
     drawn = rng.choice(classes, 300, p=shares)
-    head = LinearHead(means, torch.zeros(classes), means, 1.0)
+    head = LinearHead(means, torch.zeros(classes), means, 1.0, *equal_spread(12))
     return head, draw(drawn), drawn, lambda it: balanced_accuracy(it.logits(test).argmax(1).numpy(), labels)
 
 
@@ -180,7 +184,7 @@ def test_the_cross_validated_score_of_random_labels_is_chance():
     head, z, _, _ = shifted_gaussians(0, 2, [0.5, 0.5])
     z = torch.cat([z[:40], 3 * torch.randn(40, 200, generator=torch.Generator().manual_seed(0))], dim=1)
     wide = torch.nn.functional.pad(head.weight, (0, 200))
-    head = LinearHead(0 * wide, head.bias, wide, 1.0)
+    head = LinearHead(0 * wide, head.bias, wide, 1.0, *equal_spread(212))
     labels = np.arange(40) % 2
     assert (with_labels(head, z, labels).logits(z).argmax(1).numpy() == labels).all()
     assert (adapt.cross_validated_logits(head, z, labels).argmax(1).numpy() == labels).mean() < 0.7

@@ -17,7 +17,7 @@ from domaingen.data.viewing import PLAIN
 from domaingen.fast.int8 import use_int8
 from domaingen.hardware import image_layout
 from domaingen.networks.backbones import Backbone, Built, Shape, find_backbone
-from domaingen.networks.familiarity import SourceSummary, caution
+from domaingen.networks.familiarity import SourceSummary, caution, picture_statistics
 from domaingen.storage import stamp
 
 HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -157,20 +157,20 @@ class Network(nn.Module):
         raise NotImplementedError
 
     def observe(self, pixels: Tensor) -> Tensor:
-        """The features, and after them a small CNN's texture: the mean and spread of each channel of its first layer.
+        """The features, and after them a small CNN's texture: statistics of the picture and of its first layers.
 
         Such a network's last layer keeps little but the classes, so even noise can look familiar there.
         """
         if self.kind.is_pretrained or not self.is_plain_cnn:
             return self.features(pixels)
         x = self.backbone_input(pixels)
-        texture: list[Tensor] = []
+        texture = [picture_statistics(pixels.to(self.scale.dtype))]
         with self._autocast(x):
             for layer in self.backbone.children():
                 x = layer(x)
-                if isinstance(layer, nn.MaxPool2d) and not texture:
+                if isinstance(layer, nn.MaxPool2d):
                     spread, mean = torch.std_mean(x.float(), (2, 3), correction=0)
-                    texture = [mean, (spread + 1e-3).log()]
+                    texture += [mean, (spread + 1e-3).log()]
             return torch.cat([self.neck(x).to(self.scale.dtype), *texture], dim=1)
 
     def views(self, observed: Tensor) -> list[Tensor]:
