@@ -181,11 +181,14 @@ def alexnet(shape: Shape) -> Built:
 
 
 def resnet(name: str, shape: Shape) -> Built:
+    from domaingen.fast.frozen_bn import use_folding  # it imports torchvision
+
     network = from_torchvision(name)
     network.relu = nn.Identity()  # as in the CNN, the ReLU moves behind the pooling
     network.maxpool = nn.Sequential(network.maxpool, nn.ReLU(inplace=True))
     width = network.fc.in_features
     network.fc = nn.Identity()
+    use_folding(network)
     return network, width
 
 

@@ -10,6 +10,7 @@ from torch import nn
 
 from domaingen.errors import UserError
 from domaingen.fast import winograd
+from domaingen.fast.frozen_bn import use_folding
 from domaingen.networks.saving import read_checkpoint
 from models import IMAGENET_MEAN, IMAGENET_STD, Classifier, Head, Spec
 
@@ -122,3 +123,19 @@ def test_freeze_bn_holds_through_training_and_validation(train, clean, frozen):
     )
     weights = read_checkpoint(run.folder / "last.pt")["weights"]
     assert all(not value.any() for name, value in weights.items() if name.endswith("running_mean")) == frozen
+
+
+@pytest.mark.parametrize("name", ["resnet18", "resnet50"])
+def test_folding_frozen_batch_norms_gives_torchvisions_outputs_and_gradients(name):
+    torch.manual_seed(0)
+    stock = torchvision.models.get_model(name).double().eval()
+    for layer in stock.modules():
+        if isinstance(layer, nn.BatchNorm2d):
+            for tensor in (layer.weight, layer.bias, layer.running_mean, layer.running_var):
+                nn.init.uniform_(tensor, 0.5, 1)
+    stock.layer2[0].bn1 = nn.GroupNorm(2, 128).double()  # as a method might
+    folded = deepcopy(stock)
+    use_folding(folded)
+    x = torch.randn(2, 3, 32, 32, dtype=torch.float64)
+    gradients = [torch.autograd.grad(it(x).square().sum(), list(it.parameters())) for it in (folded, stock)]
+    torch.testing.assert_close(*gradients)
