@@ -21,13 +21,16 @@ from domaingen.trials import HELD_OUT, RunMany, Trial, Trials, as_rows
 
 JUDGE = "deepall"  # all methods share its choice
 NOISE = 2.0  # standard errors of a difference
+SCREENING_FOLDS = 2
 GOOD_ENOUGH = 98.0  # the search stops when a candidate reaches this accuracy
 
 FROZEN_TRIAL: Flags = {"max_images": 200}
 TUNED_TRIAL: Flags = {"max_images": 1000, "steps": 200}
-SCRATCH_TRIAL: Flags = {"max_images": 5000, "steps": 250}
+SCRATCH_TRIAL: Flags = {"max_images": 5000}
 SCRATCH_EPOCHS = 30
 SCRATCH_STEPS = (600, 2500)
+TRIAL_EPOCHS = 10
+TRIAL_STEPS = (100, 250)
 KEEP_COLOUR: Flags = {"random_conv": 0.0, "amplitude_mix": 0.0, "augment": False}
 
 
@@ -51,7 +54,7 @@ def choose_candidate(flags: Flags, dataset: Dataset, run_many: RunMany, on_gpu: 
     chance = 100 / len({name for source in trials.sources for name in dataset.domains[source].classes})
 
     scores: dict[str, Trial] = {}  # of the candidates that have had every fold
-    dropped: dict[str, Trial] = {}  # and of those that could not win after the first
+    dropped: dict[str, Trial] = {}  # and of those that could not win
     for candidates in plan.in_turn:
         leader = winner(plan.preferred, scores)
         if leader:
@@ -62,13 +65,17 @@ def choose_candidate(flags: Flags, dataset: Dataset, run_many: RunMany, on_gpu: 
             small_cnns_keep_up = any(scores[it.name].score >= leading.score for it in plan.small if it.name in scores)
             if candidates[0].is_variant and has_found_the_cue and not small_cnns_keep_up:
                 continue
-            to_beat, *first_fold = trials.run([plan.trial_flags(it) for it in (leader, *candidates)], folds[:1])
-            for candidate, trial in zip(candidates, first_fold, strict=True):
-                is_preferred = plan.preferred.index(candidate) < plan.preferred.index(leader)
-                # The first fold may be the leader's easiest, so beating its mean counts too.
-                could_win = trial.score > min(to_beat.score, leading.score) + NOISE * leading.standard_error
-                if trial.error or not (is_preferred or could_win):
-                    dropped[candidate.name] = trial._replace(scored_on=f"the first fold, against {to_beat.score:.1f}%")
+            # Most candidates show on a fold or two that they cannot win, and are spared the others.
+            for count in range(1, min(len(folds), SCREENING_FOLDS + 1)):
+                left = [candidate for candidate in candidates if candidate.name not in dropped]
+                to_beat, *so_far = trials.run([plan.trial_flags(it) for it in (leader, *left)], folds[:count])
+                # These folds may be the leader's easiest, so beating its mean counts too.
+                needed = min(to_beat.score, leading.score) + NOISE * leading.standard_error
+                for candidate, trial in zip(left, so_far, strict=True):
+                    is_preferred = plan.preferred.index(candidate) < plan.preferred.index(leader)
+                    if trial.error or not (is_preferred or trial.score > needed):
+                        scored_on = f"{count} of {len(folds)} folds, against {to_beat.score:.1f}%"
+                        dropped[candidate.name] = trial._replace(scored_on=scored_on)
         contenders = [candidate for candidate in candidates if candidate.name not in dropped]
         tried = trials.run([plan.trial_flags(candidate) for candidate in contenders], folds)
         scores |= {candidate.name: trial for candidate, trial in zip(contenders, tried, strict=True)}
@@ -201,13 +208,17 @@ class Plan:
         return candidate._replace(flags=free, name=f"your flags on the settings of {candidate.name}")
 
     def trial_flags(self, candidate: Candidate) -> Flags:
-        limits = {name: min(most, self.given.get(name) or most) for name, most in candidate.trial_limits.items()}
-        return candidate.flags | limits
+        limits = dict(candidate.trial_limits)
+        if candidate in self.small:
+            limits["steps"] = self.steps_for(candidate, TRIAL_EPOCHS, TRIAL_STEPS)
+        return candidate.flags | {name: min(most, self.given.get(name) or most) for name, most in limits.items()}
 
     def final_flags(self, candidate: Candidate) -> Flags:
-        options = self.options(candidate.flags)
-        if options.weights != "none" or self.keeps_length:
+        if self.options(candidate.flags).weights != "none" or self.keeps_length:
             return candidate.flags
+        return candidate.flags | {"steps": self.steps_for(candidate, SCRATCH_EPOCHS, SCRATCH_STEPS)}
+
+    def steps_for(self, candidate: Candidate, epochs: int, limits: tuple[int, int]) -> int:
+        options = self.options(candidate.flags)
         largest = max(len(self.dataset.domains[name].sample(options.max_images).classes) for name in self.sources)
-        steps = SCRATCH_EPOCHS * ceil(largest / options.batch_size)
-        return candidate.flags | {"steps": int(np.clip(steps, *SCRATCH_STEPS))}
+        return int(np.clip(epochs * ceil(largest / options.batch_size), *limits))

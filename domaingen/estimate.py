@@ -17,6 +17,7 @@ from domaingen.runs import TRIALS, Job, Outcome, changed_files, config_of, store
 from domaingen.selection import choose
 
 SECONDS_PER_RUN = 1.0
+COPIES_SHARE = 0.02  # copies of a picture share its features, so a full cache may seem to lack a few
 UNDECIDED = {"val_acc": 50.0, "val_balanced_acc": 50.0, "test_acc": 50.0, "test_balanced_acc": 50.0}
 
 
@@ -66,9 +67,11 @@ class Work:
                 retaken = min(size, RETAKEN_IMAGES // len(sources)) if has_retaken and name in sources else 0
                 for is_retaken, wanted in ((False, size), (True, size if options.fold else retaken)):
                     missing = wanted - cached_count(options, dataset, name, is_retaken)
+                    if missing < COPIES_SHARE * wanted:
+                        continue
                     place = (backbone.name, dataset.name, name, f"{options.pad} {is_retaken}")
                     self.features[place] = max(self.features[place], missing)
-                    if missing > 0 and options.weights in NAMED_WEIGHTS:
+                    if wanted and options.weights in NAMED_WEIGHTS:
                         self.downloads.add(backbone.name)
         elif issubclass(find_method(options.method), Method):
             steps = options.steps or (options.epochs or 1) * ceil(max(sizes.values()) / options.batch_size)

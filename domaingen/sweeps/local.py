@@ -34,7 +34,8 @@ WHOLE_DEVICE = 0
 SMALL_RUN = 2 * GIB
 SVM_RUN = 8 * GIB
 MAX_RUNS_PER_GPU = 4
-QUICKER_THAN_A_WORKER = 4  # this many trials on frozen features take less time than a worker needs to start
+QUICKER_THAN_A_WORKER = 4  # this many quick trials take less time than a worker needs to start
+QUICK_PIXELS = 4_000_000  # of each source, in all the steps of a quick trial from scratch
 SAME_FEATURES = ("dataset", *LISTING, "backbone", "weights", "image_size", "interpolation", "pad", "max_images")
 
 KILLED = Outcome(error="its process was killed, perhaps for lack of memory: try --jobs 1")
@@ -129,6 +130,10 @@ class Workers:
             is_first = features not in self.have_features
             self.have_features.add(features)
             if is_first or (job.is_trial and (options.fit_head or batch_size <= QUICKER_THAN_A_WORKER)):
+                return True
+        elif job.is_trial and options.steps and options.weights == "none":
+            is_quick = options.steps * options.batch_size * options.image_size**2 <= QUICK_PIXELS
+            if is_quick and batch_size <= QUICKER_THAN_A_WORKER and not self.idle:
                 return True
         return job.is_trial and find_run(job, dataset, options, load_task(dataset, options)).is_done()
 
