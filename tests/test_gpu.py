@@ -4,10 +4,11 @@ from functools import partial
 
 import pytest
 import torch
-from helpers import ON_ANY_BACKBONE, build_method, options_for, same_weights, splits
+from helpers import DOMAINS, ON_ANY_BACKBONE, build_method, options_for, same_weights, splits, write_made
+from test_adapt import COLOURS, accuracy, adapted, tinted
 
 from domaingen.data.batches import Restyled, Sampler
-from domaingen.fast.gpu import GraphedUpdate, fastest_update
+from domaingen.fast.gpu import SAME_EVERY_STEP, GraphedUpdate, fastest_update
 from domaingen.networks.backbones import DINOV2_SMALL
 from domaingen.networks.network import Problem
 from predict import Predictor
@@ -26,9 +27,10 @@ def usual_settings_afterwards():
 @pytest.mark.parametrize(
     ("method", "flags"),
     [
-        *((method, {}) for method in ON_ANY_BACKBONE),
+        *((method, {}) for method in ON_ANY_BACKBONE if method in SAME_EVERY_STEP),
         ("er", {"schedule": "alg1"}),
         ("er", {"backbone": "resnet18", "augment": True, "image_size": 32}),
+        ("coral", {"recipe": "domainbed", "backbone": "resnet18", "image_size": 32, "optimizer": "sgd"}),
         ("er", {"recipe": "strong"}),
         ("er", {"recipe": "strong", "backbone": DINOV2_SMALL, "image_size": 28, "optimizer": "sgd"}),
         ("disent_latent", {"constraint": "er", "recipe": "strong"}),
@@ -67,3 +69,38 @@ def test_a_model_from_the_gpu_predicts_on_the_cpu(train, clean):
     run = train(clean, device="cuda", precision="bf16", recipe="strong", steps=100)
     predictions = Predictor(run.folder, "cpu")(clean / "post")
     assert sum(f"/{p.label}/" in p.path for p in predictions) >= 27
+
+
+@pytest.mark.parametrize(
+    ("method", "flags"),
+    [
+        ("irm", {}),
+        ("vrex", {}),
+        ("mixstyle", {"backbone": "resnet18", "weights": "none"}),
+        ("er", {"precision": "fp16"}),
+    ],
+)
+def test_steps_that_no_graph_can_hold_learn(train, clean, method, flags):
+    assert train(clean, method, device="cuda", steps=100, **flags).result["val_acc"] > 80
+
+
+@pytest.mark.parametrize("sources", [2, 1])
+def test_auto_chooses_and_its_model_adapts(train, tmp_path, image_text, sources):
+    root = write_made(tmp_path / "task", COLOURS, tinted, 30, DOMAINS[: 1 + sources])
+    run = train(root, "deepall", recipe="auto", device="cuda", precision="bf16")
+    assert run.result["test_acc"] > 90
+    for unlabelled in (False, True):
+        predictor = adapted(run, root / "post", tmp_path / "site.pt", device="cuda", unlabelled=unlabelled)
+        assert accuracy(predictor, root / "post") > 90
+
+
+def test_a_step_that_would_not_fit_the_card_still_runs(train, clean, capsys):
+    flags = {"backbone": DINOV2_SMALL, "weights": "none", "image_size": 224, "batch_size": 64, "steps": 2}
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(3e9 / torch.cuda.mem_get_info()[1])
+    try:
+        run = train(clean, "deepall", device="cuda", precision="bf16", **flags)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert "recomputes activations" in capsys.readouterr().err
+    assert run.result["n_test"] == 30
