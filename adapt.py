@@ -162,8 +162,9 @@ def cross_validated_logits(head: LinearHead, z: Tensor, labels: np.ndarray) -> T
     folds = np.argsort(np.argsort(labels, kind="stable")) % FOLDS
     logits = head.logits(z)
     for fold in np.unique(folds):
-        is_held_out = folds == fold
-        logits[is_held_out] = with_labels(head, z[~is_held_out], labels[~is_held_out]).logits(z[is_held_out])
+        held_out = np.flatnonzero(folds == fold).tolist()
+        others = np.flatnonzero(folds != fold).tolist()
+        logits[held_out] = with_labels(head, z[others], labels[others]).logits(z[held_out])
     return logits
 
 

@@ -10,8 +10,8 @@ suffices() {
 }
 
 active=${PYTHON:-python3}
-if ! "$active" -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then
-    echo "error: Python 3.11 or newer is needed. Install it, or name it: PYTHON=python3.12 bash run_all.sh" >&2
+if ! "$active" -c 'import sys; sys.exit(sys.version_info < (3, 12))'; then
+    echo "error: Python 3.12 or newer is needed. Install it, or name it: PYTHON=python3.14 bash run_all.sh" >&2
     exit 1
 fi
 

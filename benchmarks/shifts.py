@@ -120,7 +120,7 @@ def adaptation(predictor: Predictor, features: Tensor, labels: np.ndarray) -> di
     def after(rows: np.ndarray, are_labelled: bool = False) -> float:
         network = deepcopy(predictor.network).cpu()
         adapt(network, features[rows], labels[rows] if are_labelled else None)
-        tested = np.setdiff1d(everything, rows) if are_labelled else everything
+        tested = (np.setdiff1d(everything, rows) if are_labelled else everything).tolist()
         return balanced_accuracy(network.classify(features[tested]).argmax(1).numpy(), labels[tested])
 
     by_class = [np.flatnonzero(labels == label) for label in np.unique(labels)]

@@ -90,8 +90,8 @@ def summarise(
         is_held_out = np.zeros(len(labels), bool)
         is_held_out[evenly(len(labels), len(labels) // 4)] = True
         is_held_out[np.unique(labels, return_index=True)[1]] = False
-        unseen = torch.cat([unseen, fitted[is_held_out]])
-        fitted = fitted[~is_held_out]
+        unseen = torch.cat([unseen, fitted[torch.from_numpy(is_held_out)]])
+        fitted = fitted[torch.from_numpy(~is_held_out)]
         labels = labels[~is_held_out]
         domains = domains[~is_held_out]
 

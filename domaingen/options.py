@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from domaingen.errors import UserError
 
@@ -23,7 +23,6 @@ CHECK_OPTIONS = ("data_dir", "cache_dir", "out", "seed", "val_fraction", *LISTIN
 CACHE_DIR = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "domaingen"
 
 Flags = dict[str, Any]
-Value = TypeVar("Value", bool, int, float, str)
 
 
 def bounded(kind: type, low: float, high: float = math.inf) -> Callable[[str], Any]:
@@ -199,7 +198,7 @@ class Range(NamedTuple):
 Space = dict[str, Range | list[float]]  # for each setting of a search: its range, or the values to choose from
 
 
-class Setting(Generic[Value]):
+class Setting[Value: (bool, int, float, str)]:
     """A method's own setting. `margin = Setting(0.1, "...")` in its class gives it `self.margin`, and --margin."""
 
     def __init__(self, default: Value, help: str, search: Range | None = None) -> None:

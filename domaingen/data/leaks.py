@@ -72,7 +72,7 @@ class Guard:
         self.cache_dir = cache_dir
         # Each pair of domains is compared once, whatever the target. Many domains share blocks, to keep the pairs few.
         shares = np.array_split(np.arange(len(sources)), min(len(sources), MAX_BLOCKS))
-        self.blocks = [Block([sources[i] for i in share], cache_dir) for share in shares]
+        self.blocks = [Block([sources[i] for i in share.tolist()], cache_dir) for share in shares]
         self.starts = np.cumsum([0, *(len(block.hashes) for block in self.blocks)])
         self.hashes = [picture for block in self.blocks for picture in block.hashes]
         self.paths = [path for domain in sources for path in domain.paths]
@@ -179,7 +179,8 @@ def first_rows(keys: Sequence[Hashable], rows: Iterable[int]) -> dict[Hashable, 
 def equal_keys(keys: Sequence[Hashable]) -> np.ndarray:
     """A LINK from each row to the first that has its key."""
     first = first_rows(keys, range(len(keys)))
-    return np.array([(row, first[key], True, True) for row, key in enumerate(keys) if key and first[key] != row], LINK)
+    links = ((row, first[key], True, True) for row, key in enumerate(keys) if key and first[key] != row)
+    return np.fromiter(links, LINK)
 
 
 def holds_most_of_its_classes(clusters: np.ndarray, strata: np.ndarray) -> np.ndarray:

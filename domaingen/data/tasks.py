@@ -247,7 +247,7 @@ def _load_task(dataset: Dataset, options: Options, sources: Sequence[str]) -> Ta
         labels = np.array([label_of[domains[name].classes[row]] for row in rows.tolist()], np.int64)
         foreign = rows[labels >= len(classes)]
         if part == "val" and len(foreign):
-            raise UserError(foreign_classes(domains[name], foreign[0]))
+            raise UserError(foreign_classes(domains[name], int(foreign[0])))
         return Split(name, decoded[name].pixels, rows, labels, decoded[name].hashes, domains[name].paths)
 
     def content(name: str, hashes: list[str]) -> str:

@@ -26,7 +26,7 @@ def shortcut(downsample: nn.Module | None, x: Tensor) -> Tensor:
     return x if downsample is None else downsample(x)
 
 
-class BasicBlock(resnet.BasicBlock):
+class BasicBlock(resnet.BasicBlock):  # type: ignore[misc]
     def forward(self, x: Tensor) -> Tensor:
         out = self.relu(convolve_and_normalise(self.conv1, self.bn1, x))
         out = convolve_and_normalise(self.conv2, self.bn2, out)
@@ -34,7 +34,7 @@ class BasicBlock(resnet.BasicBlock):
         return self.relu(out)
 
 
-class Bottleneck(resnet.Bottleneck):
+class Bottleneck(resnet.Bottleneck):  # type: ignore[misc]
     def forward(self, x: Tensor) -> Tensor:
         out = self.relu(convolve_and_normalise(self.conv1, self.bn1, x))
         out = self.relu(convolve_and_normalise(self.conv2, self.bn2, out))
@@ -45,4 +45,7 @@ class Bottleneck(resnet.Bottleneck):
 
 def use_folding(network: nn.Module) -> None:
     for block in network.modules():
-        block.__class__ = {resnet.BasicBlock: BasicBlock, resnet.Bottleneck: Bottleneck}.get(type(block), type(block))
+        if type(block) is resnet.BasicBlock:
+            block.__class__ = BasicBlock
+        elif type(block) is resnet.Bottleneck:
+            block.__class__ = Bottleneck

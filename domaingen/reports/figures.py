@@ -268,7 +268,7 @@ def confusion_matrices(shown: list[Shown]) -> Figure:
         axes = figure.add_subplot(down, across, i + 1, title=titles[i])
         shares = 100 * counts / counts.sum(1, keepdims=True).clip(1)
         image = axes.imshow(shares, cmap="Blues", vmin=0, vmax=100)
-        for row, column in zip(*np.nonzero(counts), strict=True):
+        for row, column in np.argwhere(counts).tolist():
             colour = "white" if shares[row, column] > 55 else "black"
             text = axes.text(column, row, f"{counts[row, column]:.0f}", color=colour, size=7, ha="center", va="center")
             text.set_in_layout(False)  # measuring each would take longer than the rest

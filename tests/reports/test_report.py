@@ -174,7 +174,7 @@ def test_users_names_stay_text_in_every_table_and_figure(train, folder, tmp_path
 @given(st.text(st.sampled_from("a1 =+-@\t&%$#_{}~^\\|<>[]*\n")))
 def test_no_text_escapes_its_cell(text):
     assert not re.match(r"\s*[=@]|\s*[+-].*[^\d.]", as_cell(text), re.DOTALL)
-    row = as_latex(Table("", "", ["a", "b"], [Row(text, [text])]), "").splitlines()[7]
+    row = as_latex(Table("", "", ["a", "b"], [Row(text, [text])]), "").splitlines()[-4]
     assert re.sub(r"\\[&%$#_{}]|[^&%$#_^~]", "", row) == "&"
     row = as_markdown([["a", "b"], [text, text]]).splitlines()[2]
     assert re.sub(r"\\.|[^|<]", "", row) == "|||"

@@ -286,7 +286,8 @@ def test_the_fit_is_logistic_regression_and_ignores_what_the_camera_changes():
     z = normalize(torch.from_numpy(rng.normal(size=(300, 6)) + np.eye(6)[labels] + np.eye(6)[3 + labels]).float())
     start = (torch.zeros(3, 6), torch.zeros(3))
     weight, _ = logistic_regression(z, labels, *start, pull=0.01)
-    np.testing.assert_allclose(weight, LogisticRegression(C=1 / 6, tol=1e-8).fit(z, labels).coef_, atol=0.01)
+    expected = LogisticRegression(tol=1e-8).fit(z, labels, sample_weight=np.full(len(z), 1 / 6))
+    np.testing.assert_allclose(weight, expected.coef_, atol=0.01)
     steady, _ = logistic_regression(z, labels, *start, changes=4 * torch.eye(6)[3:], pull=0.01)
     assert steady[:, 3:].norm() < 0.2 * steady[:, :3].norm()
 

@@ -57,7 +57,7 @@ def test_each_edit_changes_the_keys_that_depend_on_it_and_no_other(tmp_path):
         ("mine/scales.py", "1", "2", {"run"}),
         ("domaingen/method.py", "= 0.01", "= 0.02", {"run"}),
         ("domaingen/engine.py", "LOG_EVERY = 100", "LOG_EVERY = 50", {"run"}),
-        ("domaingen/data/augment.py", "JITTER = 0.4", "JITTER = 0.3", {"run"}),
+        ("domaingen/data/augment.py", "rng.random(count) < 0.5", "rng.random(count) < 0.4", {"run"}),
         ("domaingen/options.py", "2**32", "2**31", {"run"}),
         ("models.py", "x.abs()", "x.square()", {"run", "features"}),
         ("domaingen/networks/network.py", '"bilinear"', '"bicubic"', {"run", "features"}),

@@ -76,8 +76,9 @@ def test_one_table_over_image_sizes_and_over_defaults_that_follow_them(train, fo
     ]
     assert [run.options.backbone for run in runs] == ["cnn", "resnet18"]
     (comparison,) = compare(read_records([tmp_path / "sides"]))
-    (row,) = comparison.accuracy().grid()[1:]
+    row, guessing = comparison.accuracy().grid()[1:]
     assert "missing" not in row
+    assert guessing[0] == "always the commonest class"
 
 
 def overwrite(path):
