@@ -96,7 +96,7 @@ class Predictor:
         network = load_network(checkpoint)
         if network.precision not in (fastest_precision(self.device, is_large=True), has_int8(self.device) and "int8"):
             network.precision = "fp32"
-        self.network = network.for_inference().place(self.device)
+        self.network = network.place(self.device).for_inference()
         self.classes = self.network.spec.classes
 
     def __call__(self, *inputs: Any) -> list[Prediction]:

@@ -3,6 +3,7 @@
 import re
 import sys
 from contextlib import nullcontext
+from copy import deepcopy
 from functools import partial
 
 import pytest
@@ -23,6 +24,7 @@ from domaingen.engine import Trainer
 from domaingen.errors import UserError, explain
 from domaingen.fast import gpu
 from domaingen.fast.int8 import Int8Linear, has_int8
+from domaingen.fast.packed import Linear as PackedLinear
 from domaingen.logs import Clock
 from domaingen.method import METHODS
 from domaingen.networks.backbones import BACKBONES
@@ -87,6 +89,23 @@ def test_int8_is_close_and_does_not_depend_on_the_batch():
     rounded = Int8Linear(layer)
     assert ((rounded(x) - layer(x)).norm(dim=2) / layer(x).norm(dim=2)).max() < 0.02
     assert torch.equal(rounded(x)[:1], rounded(x[:1]))
+
+
+@pytest.mark.skipif(not hardware.has_bf16(torch.device("cpu")), reason="needs a CPU with bf16")
+@pytest.mark.parametrize("backbone", ["test_vit", "test_convnext", "cnn"])
+def test_packed_weights_give_the_same_features_and_still_copy_and_differentiate(backbone):
+    torch.manual_seed(0)
+    options = options_for("deepall", backbone=backbone, image_size=64, precision="bf16")
+    stock = build_method(options, Problem(("a", "b"), (3, 64, 64), (5, 9))).network.eval()
+    pixels = torch.rand(3, 3, 64, 64) * 255
+    packed = deepcopy(stock).for_inference()
+    assert any(isinstance(layer, PackedLinear) for layer in packed.modules())
+    with torch.no_grad():
+        expected = stock.features(pixels)
+        assert (packed.features(pixels) - expected).norm() < 0.02 * expected.norm()
+        assert torch.equal(deepcopy(packed).features(pixels), packed.features(pixels))
+    packed(pixels.requires_grad_()).sum().backward()
+    assert pixels.grad.any()
 
 
 @pytest.mark.parametrize(("backbone", "card_gb"), [("resnet18", 8), ("resnet50", 16)])

@@ -15,7 +15,8 @@ from torch.nn.utils.fusion import fuse_conv_bn_eval
 from domaingen.data.images import Preprocessing
 from domaingen.data.viewing import PLAIN
 from domaingen.fast.int8 import use_int8
-from domaingen.hardware import image_layout
+from domaingen.fast.packed import use_packed_weights
+from domaingen.hardware import has_bf16, image_layout
 from domaingen.networks.backbones import Backbone, Built, Shape, find_backbone
 from domaingen.networks.familiarity import SourceSummary, caution, picture_statistics
 from domaingen.storage import stamp
@@ -228,4 +229,7 @@ class Network(nn.Module):
             self.fold_batch_norms()
         if self.precision == "int8":
             use_int8(self.backbone)
-        return self
+        device = self.scale.device
+        if self.precision == "bf16" and device.type == "cpu" and has_bf16(device):
+            use_packed_weights(self.backbone)
+        return self.place(device)
