@@ -8,6 +8,7 @@ import json
 import sys
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -127,7 +128,7 @@ def disent(folder: str) -> dict[str, float]:
     return timed(epoch, 10)
 
 
-def predict(backbone: str, folder: str) -> dict[str, int]:
+def predict(backbone: str, folder: str, precision: str = "fastest") -> dict[str, int]:
     """The usual loop over an ImageFolder. The weights are random, which takes the same time."""
     size = 32 if backbone == "cnn" else 224
     prepare = transforms.Compose(
@@ -144,7 +145,7 @@ def predict(backbone: str, folder: str) -> dict[str, int]:
         network = timm.create_model(backbone, num_classes=10, img_size=size)
     network.to(memory_format=torch.channels_last).to(DEVICE).eval()
     batches = DataLoader(datasets.ImageFolder(folder, prepare), 64, num_workers=8 if ON_GPU else 0)
-    with torch.inference_mode(), autocast():
+    with torch.inference_mode(), nullcontext() if precision == "fp32" else autocast():
         labels = [network(x.to(DEVICE, memory_format=torch.channels_last)).softmax(1).argmax(1) for x, _ in batches]
     return {"images": len(torch.cat(labels).tolist())}
 

@@ -102,14 +102,15 @@ class Bench:
         return python(*words, "--data-dir", self.data, "--out", folder, "--cache-dir", self.scratch / cache)
 
     def resnet(self, backbone: str) -> Iterator[Row]:
-        length = ("--steps", 300) if self.on_gpu else ("--steps", 3, "--max-images", 200)
+        steps = 12 if backbone == "resnet18" else 5  # the first few still ask the kernel for memory
+        length = ("--steps", 300) if self.on_gpu else ("--steps", steps, "--max-images", 200)
         run = self.train("train_er.py", *PACS_SOURCES, "--backbone", backbone, "--weights", "none", *length)
         row = {"job": f"ER step, {backbone}", "seconds": seconds_per_step(run), "gb": run.peak_gb}
         row |= released("er-resnet", self.pacs, "--backbone", backbone, "--repeats", 100 if self.on_gpu else 1)
         yield row | plain("er_resnet", self.pacs, backbone)
 
     def erm(self) -> Iterator[Row]:
-        length = ("--steps", 300) if self.on_gpu else ("--steps", 4, "--max-images", 100)
+        length = ("--steps", 300) if self.on_gpu else ("--steps", 8, "--max-images", 100)
         baseline = released("erm", self.pacs)
         for precision in ("auto", "fp32"):
             run = self.train(*DEEPALL, *PACS_SOURCES, "--recipe", "domainbed", "--precision", precision, *length)
@@ -123,7 +124,7 @@ class Bench:
         yield row | released("er-cnn", self.data, "--repeats", 100) | plain("er_cnn", self.data)
 
     def disent(self) -> Iterator[Row]:
-        epochs = 200 if self.on_gpu else 10
+        epochs = 200 if self.on_gpu else 50
         run = self.train("train_disent.py", "--dataset", self.digits, "--target", "d", "--epochs", epochs)
         timing = run.read("timing.json")
         spent = seconds_per_step(run) * timing["steps"] + sum(map(timing["seconds"].get, ("validation", "checkpoints")))
@@ -159,10 +160,11 @@ class Bench:
 
     def vit(self) -> Iterator[Row]:
         for title, (ours, theirs) in VITS.items():
-            images = self.photos(200 if self.on_gpu else 40 if title == "DINOv2-S" else 18)
+            images = self.photos(200 if self.on_gpu else 100 if title == "DINOv2-S" else 30)
             stock = plain("predict", theirs, images)
+            stock["released"] = plain("predict", theirs, images, "fp32")["plain"]
             yield self.predicting(title, images, stock, "--frozen", "--backbone", ours)
-            if not self.on_gpu:
+            if not self.on_gpu and title == "DINOv2-S":
                 yield self.predicting(
                     f"{title} in int8", images, stock, "--frozen", "--backbone", ours, "--precision", "int8"
                 )
