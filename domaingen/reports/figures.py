@@ -203,7 +203,7 @@ def training_curves(shown: list[Shown]) -> Figure:
             marker = "." if len(epochs) < 3 else ""
             axes.plot(epochs, values, line + marker, color=f"C{i}", label=names[i], linewidth=1)
     first = figure.axes[0]
-    if metrics[0] == "loss_cls":
+    if metrics[0] == "loss_cls" and first.dataLim.ymax > 10 * first.dataLim.ymin:  # else its ticks would look alike
         first.set_yscale("log")
         first.yaxis.set(major_formatter="{x:g}", minor_formatter=LogFormatter())  # the default needs math text
     figure.legend(*first.get_legend_handles_labels(), loc="outside lower center", ncols=across, frameon=False)

@@ -128,7 +128,7 @@ def as_latex(table: Table, label: str) -> str:
             text = rf"\textbf{{{text}}}"
         if cell.spread is not None:
             text += rf" $\pm$ {cell.spread:.1f}"
-        seeds = "" if cell.n in (None, usual_n) else f"{cell.n} seed(s)"
+        seeds = "" if cell.n in (None, usual_n) else f"of {cell.n} seed(s)"
         footnote = ", ".join(filter(None, (seeds, cell.remark)))
         if footnote and footnote not in footnotes:
             footnotes.append(footnote)
@@ -147,7 +147,7 @@ def as_latex(table: Table, label: str) -> str:
     columns = len(table.header) - 1
     is_roomy = columns <= MAX_ROOMY_COLUMNS
     size = r"\footnotesize\setlength{\tabcolsep}{3pt}" if is_roomy else r"\scriptsize\setlength{\tabcolsep}{1.5pt}"
-    name_width = 0.24 if is_roomy else 0.13
+    name_width = 0.24 if columns <= MAX_ROOMY_COLUMNS + 1 else 0.13
     return "\n".join(
         [
             r"\begin{table*}",
