@@ -10,7 +10,7 @@ from torch.nn.functional import avg_pool2d, interpolate
 COMPONENTS = (32, 128)  # of the features, and of a small network's texture
 FAMILIAR_SHARE = 0.97  # of the sources' validation images
 # The temperature grows as these powers of the distances. Texture counts less, as a CNN learns to ignore much of it.
-CAUTION = (2.0, 0.3)
+CAUTION = (2.0, 0.5)
 MAX_CAUTION = 50.0  # beyond it, rounding would lose the order of the classes
 
 
