@@ -116,6 +116,8 @@ class Bench:
             run = self.train(*DEEPALL, *PACS_SOURCES, "--recipe", "domainbed", "--precision", precision, *length)
             job = f"DomainBed's ERM step, {run.read('result.json')['config']['precision']}"
             yield {"job": job, "seconds": seconds_per_step(run), "gb": run.peak_gb} | baseline
+            if job.endswith("fp32"):  # on hardware without bf16, that is what `auto` takes
+                break
 
     def cnn(self) -> Iterator[Row]:
         flags = ("--dataset", "rotated_mnist", "--target", 0, "--backbone", "cnn")

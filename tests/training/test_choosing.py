@@ -113,10 +113,11 @@ def test_auto_keeps_the_cue_that_the_classes_need(train, tmp_path, draw, keeps):
 
 def test_methods_share_autos_choice_which_is_one_row(train, tmp_path, image_text, capsys):
     root = write_made(tmp_path / "task", COLOURS, tinted)
-    runs = [train(root, "deepall", recipe="auto", frozen=True, target=target) for target in DOMAINS]
+    flags = {"recipe": "auto", "frozen": True, "cache_dir": tmp_path / "cache"}
+    runs = [train(root, "deepall", target=target, **flags) for target in DOMAINS]
     assert "features of 180 images" in capsys.readouterr().err.splitlines()[0]  # with those of another camera
     count = len(trials_in(tmp_path / "runs"))
-    runs += [train(root, "er", recipe="auto", frozen=True, target=target) for target in DOMAINS]
+    runs += [train(root, "er", target=target, **flags) for target in DOMAINS]
     assert len(trials_in(tmp_path / "runs")) == count
     assert {(run.options.backbone, run.options.fit_head) for run in runs} == {("siglip2+dinov2", True)}
     (comparison,) = compare(read_records([tmp_path / "runs"]))
