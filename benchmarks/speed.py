@@ -114,9 +114,10 @@ class Bench:
         baseline = released("erm", self.pacs)
         for precision in ("auto", "fp32"):
             run = self.train(*DEEPALL, *PACS_SOURCES, "--recipe", "domainbed", "--precision", precision, *length)
-            job = f"DomainBed's ERM step, {run.read('result.json')['config']['precision']}"
+            used = run.read("result.json")["config"]["precision"]
+            job = f"DomainBed's ERM step, {used}"
             yield {"job": job, "seconds": seconds_per_step(run), "gb": run.peak_gb} | baseline
-            if job.endswith("fp32"):  # on hardware without bf16, that is what `auto` takes
+            if used == "fp32":  # on hardware without bf16, that is what `auto` takes
                 break
 
     def cnn(self) -> Iterator[Row]:
