@@ -88,17 +88,28 @@ class SourceSummary(nn.Module):
 
 
 def picture_statistics(pixels: Tensor) -> Tensor:
-    """What a network may learn to ignore: the colours, their layout, and how much detail there is at four scales."""
+    """What a network may learn to ignore: the colours, their layout, and how much detail there is, and where."""
     x = interpolate(pixels, (32, 32), mode="bilinear")
     if x.shape[1] == 3:
         red, green, blue = x.unbind(1)
         x = torch.stack([(red + green + blue) / 3, red - green, (red + green) / 2 - blue], dim=1)
-    statistics = [x.mean((2, 3)), avg_pool2d(x, 8).flatten(1)]
-    for _ in range(4):
-        for steps in (x[:, :, 1:] - x[:, :, :-1], x[..., 1:] - x[..., :-1]):
-            statistics.append((steps.abs().mean((2, 3)) + 0.2).log())
+    statistics = [x.mean((2, 3)), x.amin((2, 3)), x.amax((2, 3)), log_strength(x), avg_pool2d(x, 8).flatten(1)]
+    for margin in (2, 8):  # an object has its detail at the centre, and a landscape everywhere
+        statistics += detail(x[:, :, margin:-margin, margin:-margin])
+    for _ in range(4):  # scales
+        statistics += detail(x)
         x = avg_pool2d(x, 2)
     return torch.cat(statistics, dim=1)
+
+
+def detail(x: Tensor) -> list[Tensor]:
+    """How much neighbouring pixels differ, downwards and across."""
+    return [log_strength(x[:, :, 1:] - x[:, :, :-1]), log_strength(x[..., 1:] - x[..., :-1])]
+
+
+def log_strength(x: Tensor) -> Tensor:
+    """Of each channel. The floor is about the rounding of a pixel's value."""
+    return (x.abs().mean((2, 3)) + 0.2).log()
 
 
 def limit_for(distances: Tensor) -> Tensor:
