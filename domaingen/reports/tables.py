@@ -22,6 +22,7 @@ LATEX_ESCAPES = {
     "\n": " ",
 }
 MAX_ROOMY_COLUMNS = 5  # a wider table gets a smaller font
+MAX_COLUMNS_BESIDE_LONG_NAMES = 6  # in a wider one, the methods' names wrap
 
 
 @dataclass(frozen=True)
@@ -147,7 +148,7 @@ def as_latex(table: Table, label: str) -> str:
     columns = len(table.header) - 1
     is_roomy = columns <= MAX_ROOMY_COLUMNS
     size = r"\footnotesize\setlength{\tabcolsep}{3pt}" if is_roomy else r"\scriptsize\setlength{\tabcolsep}{1.5pt}"
-    name_width = 0.24 if columns <= MAX_ROOMY_COLUMNS + 1 else 0.13
+    name_width = 0.24 if columns <= MAX_COLUMNS_BESIDE_LONG_NAMES else 0.13
     return "\n".join(
         [
             r"\begin{table*}",
