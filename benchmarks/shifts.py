@@ -148,7 +148,9 @@ def measure(roots: list[Path], seeds: list[int], **flags: Path | str) -> Iterato
                 run = train_baselines.train(method="deepall", dataset=root, target=target, seed=seed, **flags)
                 assert run.task.test
                 predictor = Predictor(run.folder)
-                figures = plain_ways(root, target, run.result["sources"], run.options.cache_dir)
+                figures = {}
+                if "backbone" not in flags:  # the plain ways are the default command's baselines
+                    figures = plain_ways(root, target, run.result["sources"], run.options.cache_dir)
                 figures["ours"] = run.result["test_balanced_acc"]
                 figures |= familiarity(predictor, run, dataset, [other for other in listed if other is not dataset])
                 features = features_of(predictor, run, dataset, run.task.test)
