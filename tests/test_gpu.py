@@ -43,10 +43,9 @@ def test_a_graph_takes_the_steps_that_python_takes(method, flags):
         torch.manual_seed(0)
         built = build_method(options, Problem(("a", "b"), (3, 32, 32), (5, 9, 7)))
         built.prepare(CUDA)
+        built.train()
         sources, losses = Sampler(splits(), options, CUDA), []
-        update = (
-            fastest_update(built.train(), sources) if graphed else partial(built.update, Restyled(sources, options))
-        )
+        update = fastest_update(built, sources) if graphed else partial(built.update, Restyled(sources, options))
         assert isinstance(update, GraphedUpdate) == graphed
         for step in range(8):
             built.anneal(step / 8)
@@ -104,3 +103,8 @@ def test_a_step_that_would_not_fit_the_card_still_runs(train, clean, capsys):
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert "recomputes activations" in capsys.readouterr().err
     assert run.result["n_test"] == 30
+
+
+def test_a_timm_model_is_measured_for_memory_and_then_trains_in_a_graph(train, clean):
+    flags = {"backbone": DINOV2_SMALL, "weights": "none", "image_size": 28}
+    assert train(clean, "deepall", device="cuda", precision="bf16", **flags).result["n_test"] == 30

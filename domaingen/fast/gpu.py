@@ -123,7 +123,7 @@ def activation_bytes(network: Network) -> int:
 
         def count(tensor: Tensor) -> Tensor:
             sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-            return tensor
+            return tensor.detach()  # else this pass's graph would live on, and break a CUDA graph's recording
 
         pixels = torch.zeros(images, *network.spec.input_shape, device=network.scale.device)
         with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
