@@ -114,7 +114,9 @@ def as_latex(table: Table, label: str) -> str:
     """A float that needs no package. What would not fit a plain cell goes into the caption, behind a mark."""
     rows = [table.padded(row) for row in table.rows]
     main_rows = [cells for row, cells in zip(table.rows, rows, strict=True) if not row.label.startswith(" ")]
-    measured = [[it for it in column if isinstance(it, Number) and it.n] for column in zip(*main_rows, strict=True)]
+    columns = len(table.header) - 1
+    by_column = [[cells[i] for cells in main_rows] for i in range(columns)]
+    measured = [[it for it in column if isinstance(it, Number) and it.n] for column in by_column]
     counts = Counter(cell.n for column in measured for cell in column)
     usual_n = max(counts, key=lambda n: (n != 1, counts[n]), default=1)
     comparable = [[cell.value for cell in column if not cell.remark] for column in measured]
@@ -145,7 +147,6 @@ def as_latex(table: Table, label: str) -> str:
     seeds = "of one seed" if usual_n == 1 else f"mean ± {spread} over {usual_n} seeds"
     caption = latex_text(f"{table.title}, {seeds}.")
     caption += "".join(f" $^{{{number}}}${latex_text(text)}." for number, text in enumerate(footnotes, 1))
-    columns = len(table.header) - 1
     is_roomy = columns <= MAX_ROOMY_COLUMNS
     size = r"\footnotesize\setlength{\tabcolsep}{3pt}" if is_roomy else r"\scriptsize\setlength{\tabcolsep}{1.5pt}"
     name_width = 0.24 if columns <= MAX_COLUMNS_BESIDE_LONG_NAMES else 0.13

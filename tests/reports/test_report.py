@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 from helpers import DOMAINS, options_for, read_csv
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from PIL import Image
 from scipy.stats import ttest_rel
@@ -172,6 +172,7 @@ def test_users_names_stay_text_in_every_table_and_figure(train, folder, tmp_path
 
 
 @given(st.text(st.sampled_from("a1 =+-@\t&%$#_{}~^\\|<>[]*\n")))
+@example(" ")  # an indented row, and no other
 def test_no_text_escapes_its_cell(text):
     assert not re.match(r"\s*[=@]|\s*[+-].*[^\d.]", as_cell(text), re.DOTALL)
     row = as_latex(Table("", "", ["a", "b"], [Row(text, [text])]), "").splitlines()[-4]
